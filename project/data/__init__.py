@@ -1,0 +1,1 @@
+"""What images are: finding, packing, decoding, sampling and augmenting them, and the demo scenes."""

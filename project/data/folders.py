@@ -1,0 +1,32 @@
+"""The `train/` and `val/` convention, and classes named by folders."""
+
+from pathlib import Path
+
+import numpy as np
+
+from project.data.pack import Pack
+from project.data.scan import subfolder
+
+_VALIDATION_NAMES = ("val", "valid", "validation", "test")
+
+
+def split_names(split: str) -> tuple[str, ...]:
+    """What a split may be called on disk, best first. With nothing else, `test` serves for validation."""
+    return _VALIDATION_NAMES if split == "val" else ("train", "training") if split == "train" else (split,)
+
+
+def split_folder(root: Path, split: str) -> Path | None:
+    return subfolder(root, *split_names(split))
+
+
+def folder_classes(pack: Pack) -> tuple[list[str], np.ndarray]:
+    """The sorted top-level folders of a pack of files, and each row's place among them. Loose files have class ''."""
+    groups, codes = pack.groups()
+    classes, places = np.unique([group.partition("/")[0] for group in groups], return_inverse=True)
+    return classes.tolist(), places[codes]
+
+
+def relabel(labels: np.ndarray, names: list[str], classes: list[str]) -> np.ndarray:
+    """Turn places in `names` into places in `classes`, or -1 for a name that is not among them."""
+    places = {name: place for place, name in enumerate(classes)}
+    return np.array([places.get(name, -1) for name in names], np.int64)[labels]

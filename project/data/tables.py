@@ -1,0 +1,101 @@
+"""Reading tables as spreadsheets save them, and writing tables that spreadsheets open safely."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from project.errors import UserError
+from project.files import PathLike, atomic
+
+_SEPARATORS = ",\t;|"
+_HEADER_WITHIN = 20  # lines
+MOST_BYTES = 2**31
+
+
+def read_text(path: PathLike) -> str:
+    try:
+        if Path(path).stat().st_size > MOST_BYTES:
+            raise UserError(f"{path} is over {MOST_BYTES >> 30} GiB, the limit for a text file. Split it.")
+        return Path(path).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel: CSV UTF-8).") from error
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def column_key(name: str) -> str:
+    """A column's name without letter case, spaces or punctuation."""
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def read_table(
+    path: PathLike, columns: Mapping[str, Sequence[str]], optional: Collection[str] = ()
+) -> list[tuple[int, dict[str, str]]]:
+    """Read a CSV or TSV file as (line number, {column: stripped text}).
+
+    `columns` maps each wanted column to the names it may have in the file, best first. The header is the first
+    line that, by some separator, has all but the `optional` ones. Lines above it and empty rows are passed over.
+    """
+    text = read_text(path)
+    separator, header_line, header, places = _find_header(path, text, columns, optional)
+    lines = io.StringIO(text)
+    reader = csv.reader(itertools.islice(lines, header_line, None), delimiter=separator, **_dialect(separator))
+    rows = []
+    try:
+        for cells in reader:
+            line = header_line + reader.line_num
+            cells = [cell.strip() for cell in cells]
+            if not any(cells) or cells == header:
+                continue
+            if any(cells[len(header) :]):
+                raise UserError(
+                    f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}. "
+                    f"Put quotes around values that contain {separator!r}."
+                )
+            rows.append((line, {name: cells[place] if place < len(cells) else "" for name, place in places.items()}))
+    except csv.Error as error:
+        raise UserError(f"{path}, line {header_line + reader.line_num}: {error}. Check its quotes.") from error
+    if not rows:
+        raise UserError(f"{path} has a header but no rows.")
+    return rows
+
+
+def _dialect(separator: str) -> dict[str, Any]:
+    return {"skipinitialspace": True, "strict": separator != "\t"}
+
+
+def _find_header(
+    path: PathLike, text: str, columns: Mapping[str, Sequence[str]], optional: Collection[str]
+) -> tuple[str, int, list[str], dict[str, int]]:
+    head = list(itertools.islice(io.StringIO(text), _HEADER_WITHIN))
+    for (number, line), separator in itertools.product(enumerate(head, 1), _SEPARATORS):
+        header = [
+            cell.strip() for cell in next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True))
+        ]
+        keys = [column_key(cell) for cell in header]
+        places = {}
+        for column, names in columns.items():
+            key = next((key for key in map(column_key, names) if key in keys), None)
+            if key is not None:
+                places[column] = keys.index(key)
+        if all(column in places or column in optional for column in columns):
+            if twice := [header[place] for place in places.values() if keys.count(keys[place]) > 1]:
+                raise UserError(f"{path}, line {number}: two columns are named {twice[0]}. Rename or remove one.")
+            return separator, number, header, places
+    wanted = ", ".join(" or ".join(names) for column, names in columns.items() if column not in optional)
+    first = next((line.strip()[:200] for line in head if line.strip()), "")
+    raise UserError(f"{path} needs a header with these columns: {wanted}. Its first line is {first!r}.")
+
+
+def write_table(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Write a CSV file. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    with atomic(path) as partial, partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+        csv.writer(file).writerows([_inert(cell) for cell in row] for row in itertools.chain([header], rows))
+
+
+def _inert(cell: Any) -> Any:
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

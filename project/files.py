@@ -1,0 +1,43 @@
+"""Writing files so that a kill or a full disk never leaves half of one."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+PathLike = str | os.PathLike[str]
+
+# Held as a lock by the run that writes a folder. Scans pass over folders that have one.
+RUN_MARKER = ".quintet-run"
+
+
+@contextmanager
+def atomic(path: PathLike) -> Iterator[Path]:
+    """Yield a hidden path beside `path`, with its ending, and move it over `path` once the block succeeds."""
+    target = Path(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".partial-{target.name}")
+    partial.unlink(missing_ok=True)
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: PathLike, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="surrogateescape")
+
+
+def write_json(path: PathLike, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def write_json_lines(path: PathLike, values: Iterator[Any] | list[Any]) -> None:
+    with atomic(path) as partial, partial.open("w", encoding="utf-8", errors="surrogateescape") as file:
+        file.writelines(json.dumps(value, ensure_ascii=False) + "\n" for value in values)

@@ -1,0 +1,41 @@
+"""Apply a checkpoint to images.
+
+The checkpoint comes first. Its task adds options, such as --phrase, --disparity and --draw.
+To list them: python -m project.predict CHECKPOINT --help
+"""
+
+import sys
+
+from project.engine import console
+from project.engine.flags import check_output, parse_with, peek, program_parser
+from project.errors import UserError
+
+
+def main() -> None:
+    parser = program_parser("predict", __doc__)
+    parser.add_argument("checkpoint", help="a .ckpt file or a run folder")
+    parser.add_argument("inputs", nargs="+", help="files or folders")
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps")
+    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
+        source = parser.parse_known_intermixed_args()[0].checkpoint
+    else:
+        source = sys.argv[1]
+    from project.engine.loading import load_task
+
+    console.quieten_libraries()
+    task = load_task(source, peek("--device") or "auto")
+    arguments, options = parse_with(parser, task.predict_to)
+    if arguments.checkpoint != source:
+        raise UserError("Put the checkpoint first, before any option.")
+    check_output(arguments.output, task.outputs, arguments.overwrite)
+    if task.trained_on and task.trained_on["arguments"]["root"] is None:
+        console.log.info(
+            "This checkpoint is a demo's. It knows only generated scenes: train on your own data to use it."
+        )
+    task.predict_to(arguments.inputs, arguments.output, **options)
+    console.log.info("Wrote %s", arguments.output)
+
+
+if __name__ == "__main__":
+    with console.program():
+        main()
