@@ -1,0 +1,81 @@
+"""timm networks by name, and the input normalisation that goes with them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import timm
+import torch
+from torch import nn
+
+from project.errors import UserError, suggest
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class Normalise(nn.Module):
+    """Takes RGB images (N, 3, H, W), uint8 or in 0..1. The statistics are buffers, so checkpoints carry them."""
+
+    mean: torch.Tensor
+    std: torch.Tensor
+
+    def __init__(self, mean: Sequence[float] = IMAGENET_MEAN, std: Sequence[float] = IMAGENET_STD) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(3, 1, 1))
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(3, 1, 1))
+
+    @classmethod
+    def of(cls, backbone: nn.Module, mean: Any = None, std: Any = None) -> "Normalise":
+        """The statistics that the backbone's published weights expect, unless others are given."""
+        published = getattr(backbone, "pretrained_cfg", {})
+        return cls(mean or published.get("mean", IMAGENET_MEAN), std or published.get("std", IMAGENET_STD))
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        images = images if images.is_floating_point() else images / 255
+        return ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+
+
+def create_backbone(
+    name: str, pretrained: bool = False, image_size: Any = None, small_stem: bool = False, **arguments: Any
+) -> Any:
+    """Create a timm model. `image_size` reaches those that are built for one size, and `arguments` all of them."""
+    if not timm.is_model(name) or ":" in name:
+        raise UserError(f"model.backbone: timm has no model {name}.{suggest(name, timm.list_models())}")
+    try:
+        published = timm.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        known = ", ".join(timm.list_pretrained(name.partition(".")[0] + ".*")) or "none"
+        raise UserError(f"model.backbone: timm has no weights {name}. For this network it has: {known}.") from error
+    if pretrained and not (published and published.has_weights):
+        raise UserError(f"timm has no pretrained weights for {name}. Choose another backbone, or model.weights=null.")
+    if image_size and published and published.fixed_input_size:
+        arguments = {"img_size": image_size} | arguments
+    try:
+        backbone = timm.create_model(name, pretrained=pretrained, **arguments)
+    except TypeError as error:
+        raise UserError(f"model.backbone={name} does not take the arguments {arguments}: {error}.") from error
+    except OSError as error:
+        raise download_error(name, error) from error
+    if small_stem:
+        _shrink_stem(backbone, name)
+    return backbone
+
+
+def download_error(name: str, error: Exception) -> UserError:
+    return UserError(
+        f"Cannot get the weights of {name} ({str(error).strip().partition(chr(10))[0]}). Run once with a network "
+        "connection, or copy that machine's Hugging Face cache and set HF_HOME."
+    )
+
+
+def feature_width(backbone: Any) -> int:
+    """The width of a timm model's pooled output."""
+    return getattr(backbone, "head_hidden_size", backbone.num_features)
+
+
+def _shrink_stem(backbone: Any, name: str) -> None:
+    """For images of about 32 pixels: a 3x3 stem at stride 1, and no pooling after it."""
+    if not isinstance(getattr(backbone, "conv1", None), nn.Conv2d) or not hasattr(backbone, "maxpool"):
+        raise UserError(f"model.small_stem needs a ResNet with a plain stem, and {name} is none. Set it to false.")
+    backbone.conv1 = nn.Conv2d(3, backbone.conv1.out_channels, 3, padding=1, bias=False)
+    nn.init.kaiming_normal_(backbone.conv1.weight, mode="fan_out", nonlinearity="relu")
+    backbone.maxpool = nn.Identity()

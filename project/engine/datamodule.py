@@ -1,0 +1,182 @@
+"""The base of every task's LightningDataModule: it shards, seeds and feeds the samples that the task reads."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from lightning import LightningDataModule
+
+from project.data.loader import Loader
+from project.data.pack import Pack
+from project.data.packing import Source
+from project.data.pipelines import describe
+from project.data.samples import Batch, Request, Samples, training_batches, validation_batches
+from project.data.scan import Listing, existing_folder
+from project.data.threads import cores
+from project.engine.arguments import Amount, Count, Share, Whole, plain
+from project.engine.position import batches_consumed
+from project.errors import UserError
+from project.files import PathLike
+
+_MEMORY_SHARE = 0.25
+
+
+@dataclass(eq=False)
+class DataModule(LightningDataModule):
+    """Subclasses are dataclasses too (`@dataclass(eq=False, kw_only=True)`), and their fields are the `data.*` keys.
+
+    root: the data folder. Without one, `demo` scenes are generated.
+    split: the split that is scored.
+    val_fraction: the share held out where the data has no such split.
+    batch_size: over all devices, before accumulation.
+    val_batch_size: on each device; by default `batch_size`, up to 256.
+    augment: `None` for the task's own pipeline, or a list of albumentations steps.
+    workers: threads or processes per device; by default the device's share of the cores.
+    cache_gb: memory per process for decoded images; by default a quarter of the machine's, shared out.
+    exif: whether photos are turned upright.
+    """
+
+    root: PathLike | None = None
+    _: KW_ONLY
+    split: str = "val"
+    val_fraction: Share = 0.1
+    batch_size: Count = 256
+    val_batch_size: Count | None = None
+    image_size: Count = 224
+    augment: list[Any] | None = None
+    workers: Whole | None = None
+    cache_gb: Amount | None = None
+    exif: bool = True
+    demo: Count | None = None
+    seed: Whole = 0
+
+    def __post_init__(self) -> None:
+        super().__init__()
+        self.training: Any = None
+        self.validation: Any = None
+        self.problems: dict[str, str] = {}  # damaged files, listed in the run folder
+        self.records: dict[str, Any] = {}  # more JSON files for the run folder, by name
+        self._loaders: list[Loader] = []
+        self._has_read: set[bool] = set()
+
+    # What a task provides.
+
+    def read(self, root: Path, training: bool) -> None:
+        """Set `self.validation` and, if `training`, `self.training`, each to `Samples`. Validation may be `None`."""
+        raise NotImplementedError
+
+    def demo_root(self, count: int) -> Path:
+        """Return a folder of `count` generated samples, in a layout that `read` takes."""
+        raise UserError("This task has no demo data. Set data.root.")
+
+    def adopt(self, facts: dict[str, Any]) -> None:
+        """Take on what the model knows, such as its class list, which after a load is the checkpoint's."""
+
+    # What it can use.
+
+    def pack(self, source: Source | Listing, short_side: int | None = None) -> Pack:
+        """Open a pack with this module's settings. Its decoded images are kept if they fit what memory is left."""
+        pack = Pack.of(source, short_side, self.exif, self._memory)
+        self._memory -= pack.starts[-1] * pack.kept
+        return pack
+
+    def ordered(self, samples: Samples) -> Loader:
+        """A loader over this device's share of `samples`, each once and without randomness."""
+        size = self.val_batch_size or min(self.batch_size, 256)
+        batches = validation_batches(len(samples), size, *self._rank_and_world)
+        return self._loader(
+            samples, lambda: [self._request(i, padding=padding) for i, padding in batches], len(batches)
+        )
+
+    def fetch(self, samples: Samples, indices: Sequence[int] | np.ndarray) -> Batch:
+        """One batch of chosen samples on the device, as validation sees them."""
+        return next(iter(Loader(samples, lambda: [self._request(np.asarray(indices, np.int64))], 1, workers=0)))
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        arguments = {field.name: getattr(self, field.name) for field in fields(self)}
+        root = self.root and os.path.abspath(os.path.expanduser(self.root))
+        return plain(arguments | {"root": root, "augment": self.augment and list(map(describe, self.augment))})
+
+    def global_batch(self, world: int) -> int:
+        """The training batch over `world` devices: `batch_size`, or less if there are fewer samples than that."""
+        if self.batch_size % world:
+            below = self.batch_size - self.batch_size % world
+            raise UserError(
+                f"data.batch_size={self.batch_size} is the batch over all devices, and {world} devices do not divide "
+                f"it. Use {f'{below} or ' if below else ''}{below + world}."
+            )
+        if len(self.training) < world:
+            raise UserError(f"{len(self.training)} training samples are too few for {world} devices. Use fewer.")
+        return min(self.batch_size, len(self.training) - len(self.training) % world)
+
+    # Lightning's hooks.
+
+    def setup(self, stage: str) -> None:
+        training = stage == "fit"
+        if training in self._has_read or True in self._has_read:
+            return
+        if self.root is None and self.demo is None:
+            raise UserError("This recipe has no data of its own. Add data.root=FOLDER.")
+        root = self.demo_root(self.demo or 0) if self.root is None else existing_folder(self.root)
+        devices = self.trainer.num_devices if self.trainer else 1
+        shared_out = _MEMORY_SHARE * psutil.virtual_memory().total / devices
+        self._memory = shared_out if self.cache_gb is None else self.cache_gb * 1e9
+        self.read(root, training)
+        if training and not self.training:
+            raise UserError(f"{root} has no samples left to train on. Add data, or lower data.val_fraction.")
+        if not training and not self.validation:
+            raise UserError(f"{root} has no samples in the split {self.split}. Check data.root and data.split.")
+        self._has_read.add(training)
+
+    def train_dataloader(self) -> Loader:
+        rank, world = self._rank_and_world
+        size = self.global_batch(world)
+        length = len(self.training) // size
+
+        def plan() -> list[Request]:
+            trainer = self.trainer
+            epoch, start = (trainer.current_epoch, batches_consumed(trainer)) if trainer else (0, 0)
+            stop = int(min(trainer.num_training_batches, length)) if trainer else length
+            batches = training_batches(len(self.training), size, self.seed, epoch, rank, world)
+            return [self._request(batches[number], epoch=epoch, batch=number) for number in range(start, stop)]
+
+        return self._loader(self.training, plan, length)
+
+    def val_dataloader(self) -> Loader | list[Loader]:
+        return self.ordered(self.validation) if self.validation else []
+
+    def teardown(self, stage: str) -> None:
+        while self._loaders:
+            self._loaders.pop().close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("")
+
+    @property
+    def _rank_and_world(self) -> tuple[int, int]:
+        return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+
+    @property
+    def _device(self) -> torch.device:
+        return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+
+    @property
+    def _cores(self) -> int:
+        return max(1, cores() // (self.trainer.num_devices if self.trainer else 1))
+
+    def _request(self, indices: np.ndarray, **position: Any) -> Request:
+        compiled = getattr(self.trainer and self.trainer.lightning_module, "compiles", False)
+        threads = self._cores if self.workers is None else self.workers
+        return Request(indices, self.seed, threads=threads, device=self._device, compiled=compiled, **position)
+
+    def _loader(self, samples: Samples, plan: Callable[[], list[Request]], length: int) -> Loader:
+        # When the CPU trains, loading beside the step only makes both wait for cores.
+        default = 0 if self._device.type == "cpu" else self._cores
+        self._loaders.append(Loader(samples, plan, length, default if self.workers is None else self.workers))
+        return self._loaders[-1]

@@ -1,0 +1,87 @@
+"""The command line of the Hydra programs. torch is imported only once the configuration stands."""
+
+import logging
+import os
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from project.engine import console
+from project.engine.config import CONF, Config, explained, key_of, prepare_overrides, quoted, refuse_shadowed, resolve
+from project.engine.jobs import inherited_job
+
+log = logging.getLogger(__name__)
+
+_FLAGS_WITH_VALUES = ("--cfg", "-c", "--package", "-p", "--config-path", "-cp", "--config-name", "-cn", "--info", "-i")
+
+
+def launch(program: str) -> None:
+    with console.program():
+        config = inherited_job() or _from_command_line(program)
+        if config is None:
+            return
+        if config["data"].get("demo") and config["data"]["root"] is None:
+            log.info("This is a demo on generated scenes. To use your own data, add data.root=FOLDER.")
+        from project.engine.running import run_job
+
+        run_job(program, config)
+
+
+def _from_command_line(program: str) -> Config | None:
+    """Return a single run's configuration. A sweep, or a request such as --help, is served here."""
+    flags, given, sweep = _split(sys.argv[1:])
+    overrides = prepare_overrides(program, given, sweep)
+    launch_id, folder = uuid.uuid4().hex, None
+    if sweep:
+        named = {key_of(override): override.partition("=")[2].strip("'\"") for override in given}
+        default = f"runs/sweeps/{time.strftime('%Y-%m-%d_%H-%M-%S')}"
+        folder = Path(named.get("hydra.sweep.dir") or named.get("run.dir") or default).expanduser().absolute()
+        overrides.append(f"hydra.sweep.dir={quoted(str(folder))}")
+    single: list[Config] = []
+
+    def job(_: DictConfig) -> float | None:
+        return _hydra_job(program, launch_id, single)
+
+    arguments, sys.argv[1:] = sys.argv[1:], [*overrides, *flags]
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra raises, and the message and exit code are ours
+    try:
+        with explained(overrides):
+            hydra.main(str(CONF), program, version_base="1.3")(job)()
+    finally:
+        sys.argv[1:] = arguments
+        HydraConfig.instance().cfg = None  # Lightning would otherwise add Hydra's keys to each rank's command
+    if folder is not None:
+        from project.engine.sweep import report_sweep
+
+        if not report_sweep(folder, launch_id):
+            sys.exit(1)
+    return single[0] if single else None
+
+
+def _hydra_job(program: str, launch_id: str, single: list[Config]) -> float | None:
+    state = HydraConfig.get()
+    config = resolve(str(state.job.config_name), list(state.overrides.task))
+    if state.mode == RunMode.RUN:
+        single.append(config)
+        return None
+    from project.engine.sweep import run_sweep_job
+
+    return run_sweep_job(program, config, launch_id)
+
+
+def _split(arguments: list[str]) -> tuple[list[str], list[str], bool]:
+    """Part Hydra's flags from the overrides, wherever they stand, and say whether this is a sweep."""
+    flags: list[str] = []
+    overrides = []
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        is_value = before in ("--config-dir", "-cd") or (before in _FLAGS_WITH_VALUES and "=" not in argument)
+        (flags if is_value or argument.startswith("-") else overrides).append(argument)
+        if before in ("--config-dir", "-cd") or argument.startswith("--config-dir="):
+            refuse_shadowed(Path(argument.removeprefix("--config-dir=")))
+    return flags, overrides, bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & {*arguments})

@@ -1,0 +1,49 @@
+"""Carrying out one training or evaluation in this process, and saying how it went."""
+
+import logging
+import os
+
+from project.engine.builder import Run, build_evaluation, build_run
+from project.engine.config import Config
+from project.engine.devices import reuse_freed_memory
+from project.engine.jobs import export_job
+from project.engine.recorder import format_score
+
+log = logging.getLogger(__name__)
+
+_MUCH_WAITING = 0.3
+
+
+def run_job(program: str, config: Config) -> None:
+    run = (build_run if program == "train" else build_evaluation)(config)
+    if run.trainer.strategy.root_device.type == "cpu":
+        reuse_freed_memory()
+    with export_job(config):
+        if program == "train":
+            run.trainer.fit(run.model, run.data)
+        else:
+            run.trainer.validate(run.model, run.data, verbose=False)
+    if run.trainer.is_global_zero:
+        log.info("\n".join(_summary(run)))
+
+
+def _summary(run: Run) -> list[str]:
+    folder = run.trainer.folder
+    metrics = folder.read(folder.metrics)
+    width = max(map(len, metrics), default=0)
+    lines = [
+        "",
+        *(f"  {key:{width}}  {format_score(value)}" for key, value in metrics.items() if "data_wait" not in key),
+        "",
+    ]
+    if (waiting := metrics.get("train/data_wait")) is not None:
+        lines.append(f"Waiting for data took {waiting:.0%} of the training time.")
+        if waiting > _MUCH_WAITING and getattr(run.data, "pack_size", 0) is None:
+            lines.append(f"If the images are large, data.pack_size={2 * run.data.image_size} shrinks them once.")
+    lines.append(
+        f"Files: {folder.shown(folder.path)} ({', '.join(sorted(n for n in os.listdir(folder.path) if n[0] != '.'))})"
+    )
+    if folder.best.exists() and run.model.outputs:
+        arguments = f"{folder.shown(folder.best)} {run.model.predict_example} --output result{run.model.outputs[0]}"
+        lines.append(f"Predict: python -m project.predict {arguments}")
+    return lines

@@ -1,0 +1,96 @@
+"""Lightning's Trainer, set up for a run folder."""
+
+import logging
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import hydra
+import torch
+from lightning import Trainer
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
+
+from project.engine.arguments import Count
+from project.engine.checkpoint import AtomicIO
+from project.engine.config import Config
+from project.engine.devices import default_precision, device_type
+from project.engine.folder import RunFolder
+from project.engine.keeper import Keeper
+from project.engine.progress import Progress
+from project.engine.recorder import Recorder
+from project.errors import SharedError, Stopped, UserError
+
+
+@dataclass
+class RunSettings:
+    dir: str
+    compile: bool | Literal["auto", "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = "auto"
+    checkpoint_every: Count | None = None
+    keep_every: Count | None = None
+
+
+class RunTrainer(Trainer):
+    """`fit` and `validate` hold the run folder while they work, and `fit` resumes from its last checkpoint."""
+
+    def __init__(self, config: Config, run: RunSettings) -> None:
+        self.config, self.folder = config, RunFolder(run.dir)
+        self.earlier_messages: list[logging.LogRecord] = []
+        try:
+            super().__init__(**self._arguments(hydra.utils.instantiate(config["trainer"], _convert_="all"), run))
+        except (MisconfigurationException, ValueError, TypeError, hydra.errors.InstantiationException) as error:
+            raise UserError(f"A trainer.* setting does not fit: {error}") from error
+
+    def fit(self, *args: Any, **kwargs: Any) -> None:
+        with self._holding_folder():
+            kwargs.setdefault("ckpt_path", self.folder.last if self.folder.last.exists() else None)
+            super().fit(*args, **kwargs)
+
+    def validate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._holding_folder():
+            return super().validate(*args, **kwargs)
+
+    def _arguments(self, given: dict[str, Any], run: RunSettings) -> dict[str, Any]:
+        device = device_type(given["accelerator"])
+        if device == "cuda":
+            torch.set_float32_matmul_precision("highest" if given["precision"] in (32, "32-true") else "high")
+        automatic = {
+            "precision": default_precision(device),
+            "sync_batchnorm": device == "cuda" and (given["devices"] != 1 or given["num_nodes"] > 1),
+            "benchmark": device == "cuda" and not given["deterministic"],
+            "logger": TensorBoardLogger(self.folder.path, "tensorboard", "", default_hp_metric=False),
+        }
+        arguments = given | {key: value for key, value in automatic.items() if given[key] == "auto"}
+        if arguments["sync_batchnorm"] and device != "cuda":
+            raise UserError("trainer.sync_batchnorm works only on CUDA. Leave it at auto.")
+        progress = Progress(given["enable_progress_bar"])
+        saves = given["enable_checkpointing"] and not given["fast_dev_run"]
+        keeper = Keeper(self.folder, saves, run.checkpoint_every, run.keep_every)
+        return arguments | {
+            "callbacks": [progress, Recorder(self.folder, progress), *_listed(given["callbacks"]), keeper],
+            "plugins": [AtomicIO(), *_listed(given["plugins"])],
+            "default_root_dir": given["default_root_dir"] or self.folder.path,
+            "enable_progress_bar": False,
+            "enable_checkpointing": True,
+        }
+
+    @contextmanager
+    def _holding_folder(self) -> Iterator[None]:
+        with self.folder.claimed(self.config, self.earlier_messages) if self.is_global_zero else nullcontext():
+            try:
+                yield
+            except BaseException as error:
+                if isinstance(launcher := self.strategy.launcher, _SubprocessScriptLauncher):
+                    # Ranks that know of the error are ending by themselves. Any other would wait for this one.
+                    if not isinstance(error, SharedError | Stopped):
+                        launcher.kill(signal.SIGKILL)
+                    for process in launcher.procs:
+                        process.wait()
+                raise
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
