@@ -1,0 +1,1 @@
+"""`make bench`: times every workload through its interfaces, beside a plain baseline."""

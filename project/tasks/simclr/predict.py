@@ -1,0 +1,63 @@
+"""Embedding images and videos."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from project.data import video
+from project.data.inputs import Input, find_inputs, read_inputs
+from project.data.scan import IMAGE_ENDINGS, VIDEO_ENDINGS
+from project.data.threads import in_chunks, stream_map
+from project.data.windows import centre_view
+from project.files import PathLike, atomic
+from project.tasks.simclr.network import Encoder
+from project.tasks.simclr.recordings import is_video
+
+
+class Embeddings(NamedTuple):
+    """One row per image or video frame, in the order given."""
+
+    paths: np.ndarray  # str (N,)
+    times: np.ndarray  # seconds into the video, or NaN for an image (N,)
+    embeddings: np.ndarray  # the backbone's pooled features, float32 (N, D)
+
+    def save(self, path: PathLike) -> None:
+        with atomic(path) as partial, partial.open("wb") as file:
+            np.savez(file, **self._asdict())
+
+
+def embed(
+    net: Encoder, facts: dict[str, Any], inputs: Any, frame_interval: float | None, batch_size: int
+) -> Embeddings:
+    interval = facts["frame_interval"] if frame_interval is None else frame_interval
+
+    def view(image: np.ndarray) -> np.ndarray:
+        return centre_view(image, facts["image_size"], frame=facts["frame"])
+
+    def frames(entry: Input) -> Iterator[tuple[str, float, np.ndarray]]:
+        picks = video.Ticks(interval)
+        picked = (frame for frame in video.frames(entry.source) if picks(frame[0]))
+        return stream_map(lambda frame: (entry.name, frame[0], view(frame[1]())), picked)
+
+    def samples() -> Iterator[tuple[str, float, np.ndarray]]:
+        found = find_inputs(inputs, IMAGE_ENDINGS | VIDEO_ENDINGS)
+        for videos, entries in itertools.groupby(found, lambda e: isinstance(e.source, Path) and is_video(e.name)):
+            if videos:
+                yield from itertools.chain.from_iterable(map(frames, entries))
+            else:
+                yield from ((e.name, math.nan, image) for e, image in read_inputs(entries, view, facts["exif"]))
+
+    paths, times, embeddings = [], [], []
+    for chunk in in_chunks(tqdm(samples(), unit="image", leave=False, delay=2, disable=None), batch_size):
+        names, moments, images = zip(*chunk, strict=True)
+        paths += names
+        times += moments
+        batch = torch.from_numpy(np.stack(images)).to(net.normalise.mean.device).permute(0, 3, 1, 2)
+        embeddings.append(net(batch).float().cpu())
+    return Embeddings(np.array(paths), np.array(times), torch.cat(embeddings).numpy())
