@@ -1,0 +1,71 @@
+"""Renaming the tensors of the checkpoints that LBYL-Net's authors published."""
+
+import re
+from pathlib import Path
+
+import torch
+
+from project.engine.weights import Tensors
+from project.errors import UserError
+from project.tasks.grounding.darknet import YOLOv3
+from project.tasks.grounding.pickles import read_pickle
+from project.tasks.grounding.words import SPECIAL
+
+WORD_TABLE = "lang_encoder.embedding.weight"
+
+_TRUNK = re.compile(r"visu_encoder\.module_list\.(\d+)\.(conv|batch_norm)_\d+\.(.+)")
+_BRANCH = re.compile(r"context_block\.p\d_conv1\.(conv|bn)\.(.+)")
+_RENAMED = {
+    r"lang_encoder\.mlp\.0": "text.mapping.1",
+    r"lang_encoder\.rnn\.(\w+)_reverse": r"text.backwards.\1",
+    r"lang_encoder\.rnn": "text.forwards",
+    r"lang_encoder": "text",
+    r"mapping_lang": "mapping",
+    r"mapping_visu": "fusion.projections",
+    r"gamma": "fusion.scales",
+    r"beta": "fusion.shifts",
+    r"joint_fusion": "fusion.joins",
+    r"refine": "fusion.refine",
+    r"context_block\.p_conv1": "fusion.context.merge.0",
+    r"context_block\.p_bn1": "fusion.context.merge.1",
+    r"context_block\.conv1": "fusion.context.skip.0",
+    r"context_block\.bn1": "fusion.context.skip.1",
+    r"context_block\.conv2\.conv": "fusion.context.close.0",
+    r"context_block\.conv2\.bn": "fusion.context.close.1",
+    r"out_funcs\.(\d)\.0\.conv": r"heads.\1.0",
+    r"out_funcs\.(\d)\.1": r"heads.\1.2",
+}
+
+
+def renamed(tensors: Tensors, trunk: YOLOv3) -> dict[str, torch.Tensor]:
+    """The tensors by `LBYLNet`'s names, without YOLO's detection layers and BERT's pooler, which feed no output."""
+    names = {module: name for name, module in trunk.named_modules()}
+    numbers = sorted({int(match[1]) for match in map(_TRUNK.match, tensors) if match})
+    units = dict(zip(numbers, trunk.layers(), strict=False))  # a file of another length is refused when it is loaded
+    result: dict[str, torch.Tensor] = {}
+    for name, tensor in sorted(tensors.items()):
+        if match := _TRUNK.match(name):
+            if not isinstance(unit := units.get(int(match[1]), 0), int):
+                result[f"backbone.{names[unit]}.{int(match[2] != 'conv')}.{match[3]}"] = tensor
+        elif match := _BRANCH.match(name):
+            fused = f"fusion.context.branches.{int(match[1] != 'conv')}.{match[2]}"
+            result[fused] = torch.cat([result[fused], tensor]) if fused in result and tensor.ndim else tensor
+        elif not name.startswith("lang_encoder.model.pooler."):
+            pattern = next((pattern for pattern in _RENAMED if re.match(pattern, name)), None)
+            result[re.sub(pattern, _RENAMED[pattern], name, count=1) if pattern else name] = tensor
+    return result
+
+
+def read_corpus(path: Path | None, size: int) -> list[str]:
+    """The words of a `corpus.pth`, which must be the one that a table of `size` words was trained with."""
+    if path is None:
+        raise UserError("An LSTM checkpoint holds no words. Add --vocabulary with the corpus.pth of its data set.")
+    words = getattr(getattr(read_pickle(path), "dictionary", None), "idx2word", None)
+    if not isinstance(words, list) or tuple(words[: len(SPECIAL)]) != SPECIAL:
+        raise UserError(f"--vocabulary: {path} is not a corpus.pth. Give the one beside the data set's index files.")
+    if len(words) != size:
+        raise UserError(
+            f"--vocabulary: {path} has {len(words):,} words, and the checkpoint {size:,}. Give the corpus.pth of the "
+            "data set that it was trained on."
+        )
+    return words

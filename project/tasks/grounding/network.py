@@ -1,0 +1,150 @@
+"""LBYL-Net. Levels are listed coarse first, and the image's side is a multiple of 32."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from project.engine.backbones import Normalise
+from project.tasks.grounding.anchors import PER_LEVEL, STRIDES, Anchors
+from project.tasks.grounding.context import ContextName, create_context
+from project.tasks.grounding.darknet import YOLOv3
+from project.tasks.grounding.text import TextEncoder
+
+Levels = list[torch.Tensor]
+
+_COORDINATES = 8
+
+
+def coordinates(maps: torch.Tensor) -> torch.Tensor:
+    """For square `maps`, (1, 8, G, G): each cell's near corner, far corner and centre in -1..1, and 1 / G twice."""
+    side = maps.shape[2]
+    steps = torch.arange(side, device=maps.device, dtype=torch.promote_types(maps.dtype, torch.float32))
+    corner = torch.stack(torch.meshgrid(steps, steps, indexing="ij")) * (2 / side) - 1
+    return torch.cat([corner, corner + 2 / side, corner + 1 / side, torch.full_like(corner, 1 / side)])[None]
+
+
+def instance_norm(maps: torch.Tensor) -> torch.Tensor:
+    """In float32 at least. Unlike PyTorch's own, this keeps the channels last."""
+    maps = maps.to(torch.promote_types(maps.dtype, torch.float32))
+    centred = maps - maps.mean((2, 3), keepdim=True)
+    return centred * (centred.square().mean((2, 3), keepdim=True) + 1e-5).rsqrt()
+
+
+def _joined(*maps: torch.Tensor) -> torch.Tensor:
+    """Concatenate channels, spreading the later maps over the first one's batch and cells."""
+    count, _, height, width = maps[0].shape
+    return torch.cat([part.expand(count, -1, height, width).movedim(1, 3) for part in maps], 3).movedim(3, 1)
+
+
+def _projection(inputs: int, width: int) -> nn.Sequential:
+    return nn.Sequential(nn.Conv2d(inputs, width, 1), nn.BatchNorm2d(width), nn.ReLU())
+
+
+class FiLM(nn.Module):
+    """The phrase scales and shifts each level. The levels then meet at stride 16, where they gain context."""
+
+    def __init__(self, channels: list[int], width: int, context: ContextName) -> None:
+        super().__init__()
+        self.projections = nn.ModuleList(_projection(inputs, width) for inputs in channels)
+        self.scales = nn.ModuleList(nn.Linear(width, width + _COORDINATES) for _ in channels)
+        self.shifts = nn.ModuleList(nn.Linear(width, width + _COORDINATES) for _ in channels)
+        self.joins = nn.ModuleList(_projection(width + _COORDINATES, width) for _ in channels)
+        self.refine = _projection(width, width)
+        self.context = create_context(context, width, width // 2)
+
+    def project(self, levels: Levels) -> Levels:
+        return [
+            _joined(instance_norm(project(maps)), instance_norm(coordinates(maps)))
+            for project, maps in zip(self.projections, levels, strict=True)
+        ]
+
+    def forward(self, levels: Levels, phrases: torch.Tensor) -> Levels:
+        coarse, middle, fine = (
+            join((scale(phrases).tanh()[..., None, None] * maps + shift(phrases).tanh()[..., None, None]).relu())
+            for maps, scale, shift, join in zip(levels, self.scales, self.shifts, self.joins, strict=True)
+        )
+        merged = (F.interpolate(coarse, scale_factor=2.0) + middle + F.max_pool2d(fine, 2)) / 3
+        context = self.context(self.refine(merged))
+        return [coarse + F.max_pool2d(context, 2), middle + context, fine + F.interpolate(context, scale_factor=2.0)]
+
+
+class Concatenation(nn.Module):
+    """The paper's baseline: each cell sees the phrase and its own coordinates, and no other cell."""
+
+    def __init__(self, channels: list[int], width: int) -> None:
+        super().__init__()
+        self.projections = nn.ModuleList(_projection(inputs, width) for inputs in channels)
+        self.joins = nn.ModuleList(_projection(2 * width + _COORDINATES, width) for _ in channels)
+
+    def project(self, levels: Levels) -> Levels:
+        return [project(instance_norm(maps)) for project, maps in zip(self.projections, levels, strict=True)]
+
+    def forward(self, levels: Levels, phrases: torch.Tensor) -> Levels:
+        tile = F.normalize(phrases)[..., None, None]
+        return [join(_joined(maps, tile, coordinates(maps))) for join, maps in zip(self.joins, levels, strict=True)]
+
+
+class LBYLNet(nn.Module):
+    """`see` depends on the image alone and `text` on the phrase alone, so each runs once however they are paired.
+
+    `backbone` is `YOLOv3` or a timm model made with `features_only`. Without a `context`, this is the baseline.
+    """
+
+    def __init__(
+        self,
+        normalise: Normalise,
+        backbone: Any,
+        text: TextEncoder,
+        anchors: Anchors,
+        width: int,
+        context: ContextName | None,
+        bgr: bool = False,
+    ) -> None:
+        super().__init__()
+        self.normalise, self.backbone, self.text, self.anchors, self.bgr = normalise, backbone, text, anchors, bgr
+        self.taps, channels = _taps(backbone)
+        self.mapping = nn.Sequential(
+            *(nn.Linear(text.width, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Dropout(0.1)),
+            *(nn.Linear(width, width), nn.BatchNorm1d(width), nn.ReLU()),
+        )
+        self.fusion = FiLM(channels, width, context) if context else Concatenation(channels, width)
+        self.heads = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(width, width, 3, padding=1), nn.ReLU(), nn.Conv2d(width, 5 * PER_LEVEL, 1))
+            for _ in STRIDES
+        )
+
+    def see(self, images: torch.Tensor) -> Levels:
+        """Take letterboxed RGB images (N, 3, S, S), uint8 or in 0..1."""
+        images = self.normalise(images)
+        found, levels = self.backbone(images.flip(1) if self.bgr else images), []
+        for tap, stride in zip(self.taps, STRIDES, strict=True):
+            maps = found[tap].movedim(3, 1) if getattr(self.backbone, "output_fmt", "") == "NHWC" else found[tap]
+            side = images.shape[2] // stride
+            # A plain ViT has one stride only, and unpadded convolutions lose a cell or two.
+            levels.append(maps if maps.shape[2] == side else F.interpolate(maps, (side, side), mode="bilinear"))
+        return self.fusion.project(levels)
+
+    def answer(self, levels: Levels, sentences: torch.Tensor) -> torch.Tensor:
+        """The outputs (N, K, 5) for N pairs of a seen image and an encoded phrase."""
+        fused = self.fusion(levels, self.mapping(sentences))
+        maps = [head(level).unflatten(1, (PER_LEVEL, 5)) for head, level in zip(self.heads, fused, strict=True)]
+        return torch.cat([level.movedim(2, 4).flatten(1, 3) for level in maps], 1)
+
+    def forward(self, images: torch.Tensor, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each pair's likeliest box (N, 4), as xyxy in input pixels, and its probability (N,)."""
+        boxes, scores = self.anchors.decode(self.answer(self.see(images), self.text(tokens)))
+        return boxes[:, 0], scores[:, 0]
+
+
+def _taps(backbone: Any) -> tuple[list[int], list[int]]:
+    """Which of the backbone's maps serve as the levels, and their widths: the last, then the nearest in stride."""
+    if isinstance(backbone, YOLOv3):
+        return [2, 1, 0], backbone.channels[::-1]
+    strides, channels = backbone.feature_info.reduction(), backbone.feature_info.channels()
+    deepest_first = range(len(strides) - 1, -1, -1)
+    taps = [min(deepest_first, key=lambda tap: abs(math.log(strides[tap] / stride))) for stride in STRIDES]
+    taps[0] = deepest_first[0]
+    return taps, [channels[tap] for tap in taps]

@@ -1,0 +1,198 @@
+"""Finding phrases in images, and drawing what was found."""
+
+import itertools
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw, ImageFont
+from torchvision.ops import nms
+from tqdm import tqdm
+
+from project.data import pictures
+from project.data.inputs import Input, find_inputs, read_inputs
+from project.data.loader import upload
+from project.data.scan import ending
+from project.data.threads import in_chunks
+from project.errors import UserError, some
+from project.files import PathLike
+from project.tasks.grounding.annotations import TABLE_ENDINGS, image_and_phrase, read_rows
+from project.tasks.grounding.letterbox import Letterbox
+from project.tasks.grounding.network import LBYLNet
+from project.tasks.grounding.words import Tokeniser, tidy
+
+log = logging.getLogger(__name__)
+
+COLOURS = ("#ff3b30", "#34c759", "#0a84ff", "#ffcc00", "#af52de", "#00c7be", "#ff9500", "#ff6ec7")
+_SAME_OBJECT = 0.5  # an IoU above this
+_CANDIDATES_PER_BOX = 50
+_DRAWN_SIDES = (512, 1600)
+_CUDA_STEP = 16  # pairs; cuDNN tunes itself anew for each batch size
+
+
+class Match(NamedTuple):
+    """A phrase's likeliest box, as xyxy in the upright image's own pixels, and its probability among all candidates."""
+
+    image: str
+    phrase: str
+    box: list[float]
+    score: float
+    others: list[dict[str, Any]]  # the `box` and `score` of the next likeliest objects
+
+    @classmethod
+    def of(cls, image: str, phrase: str, found: np.ndarray) -> "Match":
+        """From boxes with their scores, (N, 5), the likeliest first."""
+        best, *others = ({"box": row[:4].round(2).tolist(), "score": round(float(row[4]), 6)} for row in found)
+        return cls(image, phrase, best["box"], best["score"], others)
+
+    def record(self, with_others: bool = False) -> dict[str, Any]:
+        return {key: value for key, value in self._asdict().items() if with_others or key != "others"}
+
+
+class Question(NamedTuple):
+    """An image, and its phrases by their place in the output."""
+
+    entry: Input
+    phrases: dict[int, str]
+
+
+def locate(
+    net: LBYLNet,
+    tokeniser: Tokeniser,
+    images: torch.Tensor,
+    phrases: Sequence[Sequence[str]],
+    at_once: int,
+    count: int = 1,
+) -> list[np.ndarray]:
+    """Per image, (its phrases, count, 5): the likeliest xyxy boxes in input pixels, each with its probability.
+
+    Each image and each distinct phrase is encoded once, and `at_once` pairs are answered at a time.
+    """
+    distinct = {phrase: place for place, phrase in enumerate(dict.fromkeys(itertools.chain(*phrases)))}
+    sentences = torch.cat([net.text(upload(tokeniser(part), images.device)) for part in in_chunks(distinct, at_once)])
+    levels, found = net.see(images), []
+    for pairs in in_chunks(((image, distinct[text]) for image, own in enumerate(phrases) for text in own), at_once):
+        repeats = pairs[-1:] * (-len(pairs) % _CUDA_STEP if images.is_cuda and len(pairs) > 1 else 0)
+        image, phrase = upload(torch.tensor(pairs + repeats), images.device).T
+        boxes, scores = net.anchors.decode(net.answer([maps[image] for maps in levels], sentences[phrase]), count)
+        found.append(torch.cat([boxes, scores[..., None]], 2)[: len(pairs)])
+    return np.split(torch.cat(found).cpu().double().numpy(), np.cumsum([len(own) for own in phrases])[:-1])
+
+
+def read_questions(
+    inputs: Any, phrases: Sequence[str], columns: dict[str, str], tokeniser: Tokeniser
+) -> list[Question]:
+    """Pair each image with all `phrases`, and each row of a table with its own."""
+    phrases = [tidy(phrase) for phrase in phrases]
+    for phrase in phrases:
+        tokeniser.check(phrase, "--phrase")
+    questions: dict[str, Question] = {}
+    places = itertools.count()
+
+    def ask(entry: Input, phrase: str) -> None:
+        questions.setdefault(entry.name, Question(entry, {})).phrases[next(places)] = phrase
+
+    entries = find_inputs(inputs)
+    tables = [entry for entry in entries if ending(entry.name) in TABLE_ENDINGS]
+    if phrases and len(tables) == len(entries):
+        raise UserError(f"{tables[0].name} brings its own phrases. Leave out --phrase, or give images.")
+    if not phrases and len(tables) < len(entries):
+        raise UserError(
+            "Say what to find, as in --phrase 'the dog on the left', or give a table of images and phrases."
+        )
+    for entry in entries:
+        if ending(entry.name) not in TABLE_ENDINGS:
+            for phrase in phrases:
+                ask(entry, phrase)
+            continue
+        for place, row in read_rows(entry.source, columns):
+            name, phrase = image_and_phrase(row, place)
+            tokeniser.check(phrase, place)
+            if not os.path.isfile(path := entry.source.parent / name):
+                raise UserError(f"{place}: {path} does not exist. Give image paths starting from the table's folder.")
+            ask(Input(str(path), path), phrase)
+    asked = {phrase for question in questions.values() for phrase in question.phrases.values()}
+    if unknown := sorted({word for phrase in asked for word in tokeniser.unknown(phrase)}):
+        log.warning("No training phrase had these words, so they tell the model nothing: %s", some(map(repr, unknown)))
+    return list(questions.values())
+
+
+def ground(
+    net: LBYLNet,
+    tokeniser: Tokeniser,
+    facts: dict[str, Any],
+    questions: list[Question],
+    top_k: int,
+    draw: PathLike | None,
+    batch_size: int,
+) -> list[Match]:
+    def prepare(image: np.ndarray) -> tuple[Letterbox, np.ndarray, np.ndarray | None]:
+        letterbox = Letterbox(len(image), image.shape[1], facts["image_size"], facts["whole_pixels"])
+        shown = None if draw is None else pictures.fitted(image, int(np.clip(max(image.shape), *_DRAWN_SIDES)))
+        return letterbox, letterbox.pad(letterbox.resize(image), facts["fill"]), shown
+
+    asked = {question.entry.name: question.phrases for question in questions}
+    files = dict(zip(asked, _picture_names(list(asked)), strict=True))
+    prepared = read_inputs([question.entry for question in questions], prepare, facts["exif"])
+    count, matches = 1 if top_k == 1 else _CANDIDATES_PER_BOX * top_k, {}
+    for chunk in in_chunks(
+        tqdm(prepared, total=len(asked), unit="image", leave=False, delay=2, disable=None), batch_size
+    ):
+        images = upload(torch.from_numpy(np.stack([view for _, (_, view, _) in chunk])), net.normalise.mean.device)
+        phrases = [list(asked[entry.name].values()) for entry, _ in chunk]
+        found = locate(net, tokeniser, images.permute(0, 3, 1, 2), phrases, batch_size, count)
+        for (entry, (letterbox, _, shown)), answers in zip(chunk, found, strict=True):
+            own = {
+                place: Match.of(entry.name, phrase, _distinct(answer, letterbox, top_k))
+                for (place, phrase), answer in zip(asked[entry.name].items(), answers, strict=True)
+            }
+            matches.update(own)
+            if draw is not None and shown is not None:
+                picture = _drawn(shown, list(own.values()), shown.shape[1] / letterbox.width)
+                pictures.save_image(Path(draw).expanduser() / files[entry.name], picture)
+    return [matches[place] for place in sorted(matches)]
+
+
+def outlined(image: np.ndarray, boxes: Sequence[tuple[Any, str, str]]) -> np.ndarray:
+    """Draw each (xyxy box, colour, label). A box without a label gets a thin line."""
+    picture = Image.fromarray(image)
+    pen, unit = ImageDraw.Draw(picture), max(1, round(max(image.shape) / 400))
+    font = ImageFont.load_default(8 + 5 * unit)
+    for box, colour, label in boxes:
+        pen.rectangle(tuple(box), outline=colour, width=unit + 1 + unit * bool(label))
+    for box, colour, label in boxes:
+        if label:
+            _, _, width, height = pen.textbbox((0, 0), label, font)
+            left, top = max(0, min(box[0], picture.width - width - 4)), max(0, box[1] - height - 2)
+            pen.rectangle((left, top, left + width + 4, top + height + 2), colour)
+            pen.text((left + 2, top), label, "black", font)
+    return np.asarray(picture)
+
+
+def _distinct(found: np.ndarray, letterbox: Letterbox, top_k: int) -> np.ndarray:
+    """The first `top_k` of the candidates (N, 5) that mark different objects, in image pixels."""
+    found = np.column_stack([letterbox.to_image(found[:, :4]), found[:, 4]])
+    if top_k == 1:
+        return found
+    candidates = torch.from_numpy(found)
+    return found[nms(candidates[:, :4], candidates[:, 4], _SAME_OBJECT)[:top_k].numpy()]
+
+
+def _drawn(image: np.ndarray, matches: list[Match], scale: float) -> np.ndarray:
+    boxes = []
+    for match, colour in zip(matches, itertools.cycle(COLOURS)):
+        boxes += [(scale * np.array(other["box"]), colour, "") for other in match.others]
+        boxes.append((scale * np.array(match.box), colour, f"{match.phrase[:60]} ({match.score:.2f})"))
+    return outlined(image, boxes)
+
+
+def _picture_names(images: list[str]) -> Iterator[str]:
+    """A name for each image's picture. Images with the same stem are numbered."""
+    seen: dict[str, int] = {}
+    for stem in (Path(image).stem for image in images):
+        seen[stem.lower()] = number = seen.get(stem.lower(), 0) + 1
+        yield f"{stem}_boxes{'' if number == 1 else number}.png"

@@ -1,0 +1,182 @@
+"""A split's expressions as batches: augmented one by one for training, and grouped by image for scoring."""
+
+import mmap
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import cv2
+import numpy as np
+import torch
+
+from project.data.kernels import per_image
+from project.data.pack import Pack
+from project.data.pipelines import Pipeline, Steps, checked
+from project.data.samples import Batch, Request, Samples
+from project.tasks.grounding import colour
+from project.tasks.grounding.letterbox import Letterbox
+from project.tasks.grounding.words import Tokeniser, mirrored
+
+_ATTEMPTS = 10  # of a user's pipeline, to keep the box in view
+_LEAST_VISIBLE = 0.25
+
+
+class Resized:
+    """A pack's images at the network's size. If all fit `memory` bytes, each is decoded and resized only once."""
+
+    def __init__(self, pack: Pack, size: int, whole_pixels: bool, memory: float) -> None:
+        self.pack, self.size, self.whole_pixels = pack, size, whole_pixels
+        needed = len(pack) * (1 + 3 * size**2)
+        self.bytes = needed if needed <= memory else 0
+        if self.bytes:
+            # Forked workers share an anonymous map. Each row starts with a byte that says whether it is filled.
+            self._kept = np.frombuffer(mmap.mmap(-1, needed), np.uint8).reshape(len(pack), -1)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.pack, self.size, self.whole_pixels, self.bytes)
+
+    def letterbox(self, row: int) -> Letterbox:
+        return Letterbox(int(self.pack.height[row]), int(self.pack.width[row]), self.size, self.whole_pixels)
+
+    def image(self, row: int) -> np.ndarray:
+        """The pixels without padding. They may be the kept ones: do not write to them."""
+        letterbox = self.letterbox(row)
+        if not self.bytes:
+            return letterbox.resize(self.pack.image(row))
+        (width, height), slot = letterbox.inner, self._kept[row]
+        pixels = slot[1 : 1 + 3 * height * width].reshape(height, width, 3)
+        if not slot[0]:
+            pixels[:] = letterbox.resize(self.pack.image(row))
+            slot[0] = 1
+        return pixels
+
+
+@dataclass
+class Split:
+    """Per expression: its image's row in the pack, its phrase, its xyxy box in image pixels and its place in a file."""
+
+    images: Resized
+    rows: np.ndarray
+    phrases: np.ndarray
+    boxes: np.ndarray
+    places: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def only(self, chosen: np.ndarray) -> Self:
+        columns = ("rows", "phrases", "boxes", "places")
+        return replace(self, **{name: getattr(self, name)[chosen] for name in columns})
+
+    def names(self) -> set[str]:
+        return set(map(self.images.pack.name, np.unique(self.rows)))
+
+    def input_sizes(self) -> np.ndarray:
+        """Each box's width and height in the network's pixels."""
+        ratios = self.images.size / np.maximum(*self.images.pack.sizes(self.rows))
+        return (self.boxes[:, 2:] - self.boxes[:, :2]) * ratios[:, None]
+
+
+@dataclass
+class Augmented(Samples):
+    """A sample is an expression. A user's `steps` take the place of the flip, the warp and the colour changes."""
+
+    split: Split
+    fill: Sequence[int]
+    flip: float
+    warp: bool
+    jitter: float
+    lighting: float
+    steps: Steps | None = None
+    tokeniser: Tokeniser = field(init=False)
+
+    def __post_init__(self) -> None:
+        if self.steps is not None:
+            boxes = {"format": "pascal_voc", "clip": True, "min_visibility": _LEAST_VISIBLE}
+            self.pipeline = Pipeline(self.steps, bbox_params=boxes)
+        elif self.warp:
+            from project.tasks.grounding.warp import (
+                Warp,
+            )  # albumentations is slow to import, and only training needs it
+
+            self.pipeline = Pipeline([Warp(self.fill, self.split.images.whole_pixels)])
+
+    def __len__(self) -> int:
+        return len(self.split)
+
+    def load(self, request: Request) -> Batch:
+        flips = dict(zip(request.indices.tolist(), request.uniform("flip", 1)[:, 0] < self.flip, strict=True))
+
+        def view(index: int) -> tuple[np.ndarray, np.ndarray, str]:
+            own = self.steps is None
+            image, box, flipped = self._own(index, request, flips[index]) if own else self._users(index, request)
+            return image, box, mirrored(self.split.phrases[index]) if flipped else self.split.phrases[index]
+
+        images, boxes, phrases = zip(*request.map(view), strict=True)
+        edge = self.split.images.size - self.split.images.whole_pixels
+        batch = {
+            "image": torch.from_numpy(np.stack(images)),
+            "box": torch.from_numpy(np.stack(boxes).clip(0, edge)).float(),
+            "tokens": self.tokeniser(phrases, few_lengths=bool(self.tokeniser.pieces)),
+        }
+        if self.steps is None and (self.jitter or self.lighting):
+            draws = request.uniform("colour", colour.DRAWS)
+            batch["colour"] = colour.random_colour_maps(draws, self.jitter, self.lighting)
+        return batch
+
+    def finish(self, batch: Batch, request: Request) -> Batch:
+        images = batch["image"].permute(0, 3, 1, 2)
+        if "colour" in batch:
+            images = per_image(colour.recolour, images, batch.pop("colour"), compile=request.compiled)
+        return batch | {"image": images}
+
+    def _own(self, index: int, request: Request, flip: bool) -> tuple[np.ndarray, np.ndarray, bool]:
+        row, box = self.split.rows[index], self.split.boxes[index]
+        image, letterbox = self.split.images.image(row), self.split.images.letterbox(row)
+        if flip:
+            image, box = cv2.flip(image, 1), letterbox.mirror(box)
+        view = {"image": letterbox.pad(image, self.fill), "box": letterbox.to_input(box)}
+        if self.warp:
+            view = self.pipeline(request.sample_seed(index), **view)
+        return view["image"], view["box"], flip
+
+    def _users(self, index: int, request: Request) -> tuple[np.ndarray, np.ndarray, bool]:
+        images = self.split.images
+        image, box, flipped = images.pack.image(self.split.rows[index]), self.split.boxes[index], False
+        # A mask of each pixel's column goes along, and shows whether the steps mirrored the object.
+        columns = np.tile(np.arange(image.shape[1], dtype=np.float32), (len(image), 1))
+        for attempt in range(_ATTEMPTS):
+            seed = request.sample_seed(index, str(attempt))
+            view = self.pipeline(seed, image=image.copy(), mask=columns, bboxes=box[None])
+            if len(view["bboxes"]) == 1:
+                image, box = checked(view["image"]), np.array(view["bboxes"][0], np.float64)
+                left, top, right, bottom = box.astype(int)
+                slopes = np.diff(view["mask"][top : bottom + 1, max(left - 1, 0) : right + 1])
+                flipped = bool(np.sign(slopes).sum() < 0)
+                break
+        letterbox = Letterbox(len(image), image.shape[1], images.size, images.whole_pixels)
+        return letterbox.pad(letterbox.resize(image), self.fill), letterbox.to_input(box), flipped
+
+
+@dataclass
+class ByImage(Samples):
+    """A sample is an image with all its expressions, whose places in the split are `members[sample]`."""
+
+    split: Split
+    fill: Sequence[int]
+
+    def __post_init__(self) -> None:
+        order = self.split.rows.argsort(kind="stable")
+        self.rows, starts = np.unique(self.split.rows[order], return_index=True)
+        self.members = np.split(order, starts[1:])
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def load(self, request: Request) -> Batch:
+        images = self.split.images
+        views = request.map(lambda i: images.letterbox(self.rows[i]).pad(images.image(self.rows[i]), self.fill))
+        return {"image": torch.from_numpy(np.stack(views))}
+
+    def finish(self, batch: Batch, request: Request) -> Batch:
+        return {"image": batch["image"].permute(0, 3, 1, 2)}
