@@ -1,6 +1,7 @@
 """Running the programs: `run` in this process, `Forked` as ranks forked from it, `launch` as a fresh interpreter."""
 
 import contextlib
+import gc
 import io
 import json
 import multiprocessing
@@ -10,6 +11,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -74,6 +76,7 @@ class Forked:
     def __init__(self, function, ranks=1):
         self.folder = Path(tempfile.mkdtemp(dir="."))
         port = free_port()
+        gc.collect()  # a child hangs if it collects an object that owns threads
 
         def rank(number):
             if ranks > 1:
@@ -85,10 +88,11 @@ class Forked:
         for process in self.processes:
             process.start()
 
-    def wait(self, timeout=600):
+    def wait(self, timeout=240):
         """Each rank's return value, or `None` where it died."""
+        deadline = time.monotonic() + timeout
         for process in self.processes:
-            process.join(timeout)
+            process.join(max(0, deadline - time.monotonic()))
         hung = [process for process in self.processes if process.is_alive()]
         for process in hung:
             process.kill()

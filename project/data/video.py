@@ -30,7 +30,9 @@ def frames(path: PathLike) -> Iterator[tuple[float, Callable[[], np.ndarray]]]:
 
 
 def _pixels(frame: Any) -> np.ndarray:
-    return np.ascontiguousarray(np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)))
+    # Frames are converted side by side already, and a forked worker would hang on collecting one that owns threads.
+    pixels = frame.to_ndarray(format="rgb24", threads=1)
+    return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
 
 
 class Ticks:

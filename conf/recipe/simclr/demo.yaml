@@ -1,12 +1,11 @@
 # @package _global_
-# A narrow ResNet-10 on generated scenes, whose class is the pattern on their shapes. docs/simclr.md has its result.
+# A narrow ResNet-10 of stride 8 on generated scenes, whose class is the pattern on their shapes. docs/simclr.md has its result.
 #   python -m project.train recipe=simclr/demo
 defaults:
   - override /task: simclr
 
 model:
-  backbone_args: {layers: [1, 1, 1, 1], channels: [16, 32, 64, 128]}
-  small_stem: true
+  backbone_args: {layers: [1, 1, 1, 1], channels: [64, 64, 64, 128], output_stride: 8}
   head_width: 128
   projection_width: 64
   temperature: 0.2
@@ -16,13 +15,14 @@ model:
 data:
   demo: 3000
   image_size: 32
-  batch_size: 96
-  min_area: 0.4
+  batch_size: 64
+  min_area: 0.25
+  jitter: 0.5
   blur: 0.0
 
 optimizer:
   name: adamw
-  lr: 0.004
+  lr: 0.003
 
 trainer:
   max_epochs: 10
