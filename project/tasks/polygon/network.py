@@ -1,0 +1,203 @@
+"""The image encoder, the token decoder, and the two nets that score links between vertex slots."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from project.engine.backbones import Normalise
+from project.tasks.polygon.tokens import Vocabulary
+
+KeysValues = tuple[Tensor, Tensor]  # each (B, heads, length, width / heads)
+
+
+class SmallTrunk(nn.Sequential):
+    """Four convolutions at stride 8, which learn simple shapes in a minute on a CPU."""
+
+    def __init__(self, channels: tuple[int, int, int, int] = (16, 32, 64, 64)) -> None:
+        super().__init__()
+        for inputs, outputs, stride in zip((3, *channels), channels, (2, 2, 2, 1), strict=False):
+            self.extend([nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()])
+
+    def forward_features(self, images: Tensor) -> Tensor:
+        return self(images)
+
+    def forward_head(self, features: Tensor) -> Tensor:
+        return features
+
+
+class Layer(nn.TransformerDecoderLayer):
+    """PyTorch's post-norm layer, in parts, so that keys and values can be kept from one token to the next."""
+
+    def split(self, projected: Tensor, count: int) -> tuple[Tensor, ...]:
+        """(B, T, count * width) to `count` of (B, heads, T, width / heads)."""
+        return projected.unflatten(-1, (count, self.self_attn.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind()
+
+    def own(self, states: Tensor) -> tuple[Tensor, ...]:
+        """The queries, keys and values of self-attention."""
+        return self.split(F.linear(states, self.self_attn.in_proj_weight, self.self_attn.in_proj_bias), 3)
+
+    def image(self, memory: Tensor) -> KeysValues:
+        cross, width = self.multihead_attn, memory.shape[-1]
+        keys, values = self.split(F.linear(memory, cross.in_proj_weight[width:], cross.in_proj_bias[width:]), 2)
+        return keys, values
+
+    def attend(
+        self, states: Tensor, queries: Tensor, own: KeysValues, image: KeysValues, mask: Tensor | None
+    ) -> Tensor:
+        cross, width = self.multihead_attn, states.shape[-1]
+        states = self.norm1(states + self.dropout1(self._attention(self.self_attn, queries, own, mask)))
+        (queries,) = self.split(F.linear(states, cross.in_proj_weight[:width], cross.in_proj_bias[:width]), 1)
+        states = self.norm2(states + self.dropout2(self._attention(cross, queries, image, None)))
+        return self.norm3(states + self.dropout3(self.linear2(self.dropout(self.linear1(states).relu()))))
+
+    def _attention(self, module: Any, queries: Tensor, over: KeysValues, mask: Tensor | None) -> Tensor:
+        mixed = F.scaled_dot_product_attention(queries, *over, mask, module.dropout if self.training else 0.0)
+        return module.out_proj(mixed.transpose(1, 2).flatten(2))
+
+
+class Decoder(nn.Module):
+    def __init__(
+        self, vocabulary: Vocabulary, width: int, layers: int, heads: int, feedforward: int, dropout: float
+    ) -> None:
+        super().__init__()
+        self.pad = vocabulary.pad
+        self.embedding = nn.Embedding(vocabulary.pad + 1, width)
+        self.layers: Any = nn.ModuleList(
+            Layer(width, heads, feedforward, dropout, batch_first=True) for _ in range(layers)
+        )
+        self.output = nn.Linear(width, vocabulary.pad + 1)
+        for parameter in self.parameters():
+            if parameter.ndim > 1:
+                nn.init.xavier_uniform_(parameter)
+        self.positions = nn.Parameter(0.02 * torch.randn(1, 2 * vocabulary.slots + 1, width))
+        self.dropout = nn.Dropout(dropout / 2)
+
+    def forward(self, memory: Tensor, tokens: Tensor) -> Tensor:
+        """The last layer's states (B, 2 * slots + 1, width), for as many tokens."""
+        places = torch.arange(tokens.shape[1], device=tokens.device)
+        mask = (places[:, None] >= places) & (tokens != self.pad)[:, None, None]
+        states = self.dropout(self.embedding(tokens) + self.positions)
+        for layer in self.layers:
+            queries, *own = layer.own(states)
+            states = layer.attend(states, queries, own, layer.image(memory), mask)
+        return states
+
+
+class ScoreNet(nn.Module):
+    """Scores every ordered pair of slots: (B, N, width) to (B, N, N).
+
+    The first layer on [f_i; f_j] is a_i + b_j, so it and its batch statistics cost N rows and not N * N.
+    """
+
+    def __init__(self, width: int, widths: list[int]) -> None:
+        super().__init__()
+        self.layers: Any = nn.ModuleList(map(nn.Linear, [2 * width, *widths], [*widths, 1]))
+        self.norms: Any = nn.ModuleList(map(nn.BatchNorm1d, widths))
+
+    def forward(self, slots: Tensor) -> Tensor:
+        first, norm = self.layers[0], self.norms[0]
+        left, right = first.weight.chunk(2, 1)
+        a, b = F.linear(slots, left, first.bias), F.linear(slots, right)
+        mean, variance = self._statistics(a, b) if self.training else (norm.running_mean, norm.running_var)
+        gain = norm.weight * (variance + norm.eps).rsqrt()
+        a, b = ((a - mean) * gain + norm.bias).to(a.dtype), (b * gain).to(b.dtype)
+        pairs = (a[:, :, None] + b[:, None]).flatten(0, 2).relu_()  # (B * N * N, widths[0])
+        for layer, norm in zip(self.layers[1:-1], self.norms[1:], strict=True):
+            if self.training:
+                pairs = norm(layer(pairs)).relu_()
+            else:
+                gain = norm.weight * (norm.running_var + norm.eps).rsqrt()
+                bias = (layer.bias - norm.running_mean) * gain + norm.bias
+                pairs = F.linear(pairs, layer.weight * gain[:, None], bias).relu_()
+        return self.layers[-1](pairs).view(-1, slots.shape[1], slots.shape[1])
+
+    def _statistics(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and variance of a_i + b_j over all pairs and tiles. They also update the running ones."""
+        norm, a, b = self.norms[0], _exact(a), _exact(b)
+        means, within = a.mean(1) + b.mean(1), a.var(1, correction=0) + b.var(1, correction=0)
+        if isinstance(norm, nn.SyncBatchNorm) and dist.is_initialized():
+            means, within = _AllGather.apply(torch.stack([means, within], 1)).unbind(1)
+        mean, variance = means.mean(0), within.mean(0) + means.var(0, correction=0)
+        count = len(means) * a.shape[1] ** 2
+        with torch.no_grad():
+            norm.running_mean.lerp_(mean, norm.momentum)
+            norm.running_var.lerp_(variance * count / (count - 1), norm.momentum)
+            norm.num_batches_tracked += 1
+        return mean, variance
+
+
+class _AllGather(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, own: Tensor) -> Tensor:
+        every = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+        dist.all_gather(every, own)
+        return torch.cat(every)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        gradient = gradient.contiguous().clone()
+        dist.all_reduce(gradient)
+        return gradient.chunk(dist.get_world_size())[dist.get_rank()]
+
+
+def _exact(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+class Pix2Poly(nn.Module):
+    """Takes images (B, 3, size, size), uint8 or in 0..1."""
+
+    pool: Tensor
+
+    def __init__(
+        self, normalise: Normalise, backbone: Any, decoder: Decoder, vocabulary: Vocabulary, score_widths: list[int]
+    ) -> None:
+        super().__init__()
+        self.normalise, self.backbone, self.decoder, self.vocabulary = normalise, backbone, decoder, vocabulary
+        width = decoder.embedding.embedding_dim
+        _, patches, channels = self._patches(self._probe()).shape
+        # Adaptive averaging of the channels, as a matrix, which every compiler and exporter handles well.
+        self.register_buffer("pool", F.adaptive_avg_pool1d(torch.eye(channels), width), persistent=False)
+        self.positions = nn.Parameter(0.02 * torch.randn(1, patches, width))
+        self.successor, self.predecessor = ScoreNet(width, score_widths), ScoreNet(width, score_widths)
+        self.dustbin = nn.Parameter(torch.tensor(1.0))
+
+    def encode(self, images: Tensor) -> Tensor:
+        """What the decoder attends to: (B, patches, width)."""
+        patches = self._patches(self.backbone.forward_features(self.normalise(images)))
+        return self.decoder.dropout(patches @ self.pool + self.positions)
+
+    def links(self, states: Tensor) -> Tensor:
+        """How well slot j follows slot i, (B, N, N), from the decoder's states."""
+        slots = (states[:, 1::2] + states[:, 2::2]) / 2
+        return _exact(self.successor(slots)) + _exact(self.predecessor(slots)).transpose(1, 2)
+
+    def forward(self, images: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Teacher forcing: the logits that follow each of `tokens`, and the link scores."""
+        states = self.decoder(self.encode(images), tokens)
+        return self.decoder.output(states), self.links(states)
+
+    def _patches(self, features: Tensor) -> Tensor:
+        if features.ndim == 3:
+            return features[:, getattr(self.backbone, "num_prefix_tokens", 0) :]
+        if getattr(self.backbone, "output_fmt", None) == "NHWC":
+            return features.flatten(1, 2)
+        return features.flatten(2).transpose(1, 2)
+
+    def _probe(self) -> Tensor:
+        """Features of the right shape. The backbone's own head is never run, so it is taken out of training."""
+        trunk, size = self.backbone.eval(), self.vocabulary.size
+        if type(trunk).__name__ == "VisionTransformer" and trunk.patch_embed.img_size == (size, size):
+            features = torch.zeros(1, trunk.num_prefix_tokens + trunk.patch_embed.num_patches, trunk.num_features)
+        else:
+            with torch.no_grad():
+                features = trunk.forward_features(torch.zeros(1, 3, size, size))
+        if (pooled := trunk.forward_head(features.clone())).requires_grad:
+            pooled.sum().backward()
+        for parameter in trunk.train().parameters():
+            if parameter.grad is not None:
+                parameter.requires_grad_(False).grad = None
+        return features

@@ -1,0 +1,143 @@
+"""Mapping imagery of any size: windows are read, decoded and stitched as a stream."""
+
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import shapely
+import torch
+from tqdm import tqdm
+
+from project.data.inputs import find_inputs
+from project.data.threads import in_chunks, stream_map
+from project.errors import UserError
+from project.tasks.polygon.decoding import decode
+from project.tasks.polygon.mosaic import Look, Mosaic, Window, adjoining, origins
+from project.tasks.polygon.network import Pix2Poly
+from project.tasks.polygon.rasters import RASTER_ENDINGS, Raster, open_or_fail, value_range, value_sample
+from project.tasks.polygon.shapes import Shapes, as_shapes, clipped, moved
+from project.tasks.polygon.stitching import Stitcher
+from project.tasks.polygon.tokens import Found
+
+log = logging.getLogger(__name__)
+
+_BATCH = {"cpu": 16, "cuda": 256}
+_FEATURES_AT_ONCE = 10_000
+
+# A scene, and its shapes in its own pixels, a part at a time. Use them up before asking for the next scene.
+Mapped = tuple[Mosaic, Iterator[Found]]
+
+
+class Outlines(NamedTuple):
+    """What was found in one image, or in one mosaic of adjoining ones."""
+
+    sources: list[str]
+    shapes: Shapes  # shapely polygons or lines, in the coordinates of `crs` or, without one, in the image's pixels
+    confidence: np.ndarray
+    crs: str | None
+
+    @classmethod
+    def of(cls, mosaic: Mosaic, chunks: Iterator[Found]) -> "Outlines":
+        shapes, confidence = map(np.concatenate, zip(Found(as_shapes([]), np.empty(0)), *chunks, strict=True))
+        return cls([r.entry.name for r in mosaic.rasters], moved(shapes, mosaic.transform), confidence, mosaic.crs)
+
+
+def open_scenes(
+    inputs: Any, facts: dict[str, Any], resolution: float | None, bands: Sequence[int] | None, join: bool = True
+) -> list[Mosaic]:
+    """Open `inputs` so that they look like the training data. `resolution` is that of the files without a CRS."""
+    look, entries, rasters = Look(**facts["look"]), find_inputs(inputs, RASTER_ENDINGS), []
+    for entry, opened in zip(entries, stream_map(lambda e: open_or_fail(e, facts["exif"]), entries, 8), strict=True):
+        if isinstance(opened, Raster):
+            rasters.append(opened)
+        elif entry.in_folder:
+            log.warning("%s Skipping it.", opened)
+        else:
+            raise opened
+    if not rasters:
+        raise UserError("None of the inputs can be read.")
+    if bands:
+        look = replace(look, bands=list(bands))
+    if resolution and not look.resolution:
+        raise UserError("This model was trained without a ground resolution, so it cannot use --resolution.")
+    if resolution:
+        look = replace(look, shrink=float(np.mean(look.resolution or 0)) / resolution)
+    elif look.resolution and (plain := next((raster for raster in rasters if raster.crs is None), None)):
+        log.info(
+            f"{plain.entry.name} has no CRS, so it is taken to have the model's {np.mean(look.resolution):.3g} m per "
+            "pixel. If it has not, give its own with --resolution."
+        )
+    if look.values != "scene" and len(sample := value_sample(rasters, look.bands)):
+        low, high = np.array(look.values or [[np.inf, -np.inf]]).T
+        if ((sample >= low) & (sample <= high)).mean() < 0.5:
+            log.info("The imagery's values are on another scale than in training, so they are stretched anew.")
+            look = replace(look, values=value_range(sample))
+    return [Mosaic(group, look) for group in (adjoining(rasters) if join else ([raster] for raster in rasters))]
+
+
+@dataclass
+class Mapper:
+    net: Pix2Poly
+    facts: dict[str, Any]
+    min_area: float
+    min_confidence: float = 0.0
+    batch_size: int | None = None
+
+    def map(self, mosaics: list[Mosaic]) -> Iterator[Mapped]:
+        """Each scene in turn. A batch of tiles may span several."""
+        tiles = itertools.groupby(self._decoded(mosaics), lambda tile: tile[0])
+        for mosaic, own in tiles:
+            yield mosaic, self._stitched(mosaic, (tile[1:] for tile in own))
+            mosaic.close()
+
+    def _starts(self, mosaic: Mosaic) -> tuple[list[int], list[int]]:
+        size = self.net.vocabulary.size
+        overlap = max(self.facts["overlap"], size // 8)  # stitching needs some
+        return origins(mosaic.width, size, overlap), origins(mosaic.height, size, overlap)
+
+    def _stitched(self, mosaic: Mosaic, tiles: Iterator[Any]) -> Iterator[Found]:
+        vocabulary = self.net.vocabulary
+        stitcher = Stitcher(
+            *self._starts(mosaic), vocabulary.size, vocabulary.step, self.facts["geometry"], self.min_area
+        )
+        kept = (pair for pair in stitcher.stitch(tiles) if pair[1] >= self.min_confidence)
+        for chunk in in_chunks(kept, _FEATURES_AT_ONCE):
+            yield Found(as_shapes(shape for shape, _ in chunk), np.array([score for _, score in chunk]))
+
+    def _decoded(self, mosaics: list[Mosaic]) -> Iterator[tuple[Mosaic, int, int, Found]]:
+        size, device = self.net.vocabulary.size, self.net.dustbin.device
+        batch = self.batch_size or _BATCH.get(device.type, _BATCH["cpu"])
+        starts = list(map(self._starts, mosaics))
+        places = ((mosaic, x, y) for mosaic, (xs, ys) in zip(mosaics, starts, strict=True) for y in ys for x in xs)
+        windows = stream_map(lambda place: (*place, place[0].read(*place[1:], size, size)), places, 8)
+        total = sum(len(xs) * len(ys) for xs, ys in starts)
+
+        def decoded() -> Iterator[tuple[Any, ...]]:
+            for chunk in in_chunks(tqdm(windows, total=total, unit="tile", leave=False, delay=2, disable=None), batch):
+                images = {place: tile[3].image for place, tile in enumerate(chunk) if tile[3].valid.any()}
+                results = {}
+                if images:
+                    pixels = torch.from_numpy(np.stack(list(images.values()))).to(device).permute(0, 3, 1, 2)
+                    results = dict(zip(images, decode(self.net, pixels), strict=True))
+                yield from ((*tile, results.get(place)) for place, tile in enumerate(chunk))
+
+        return stream_map(lambda tile: (*tile[:3], self._found(*tile[3:])), decoded(), 8)
+
+    def _found(self, window: Window, decoded: Any) -> Found:
+        if decoded is None:
+            return Found(as_shapes([]), np.empty(0))
+        geometry = self.facts["geometry"]
+        found = decoded.found(self.net.vocabulary, geometry)
+        if window.valid.all():
+            return found
+        region = window.region()
+        inside = [clipped(as_shapes([shape]), region, geometry) for shape in found.shapes]
+        return Found(as_shapes(itertools.chain(*inside)), np.repeat(found.confidence, list(map(len, inside))))
+
+
+def large_enough(found: Found, min_area: float) -> Found:
+    kept = (shapely.get_dimensions(found.shapes) == 1) | (shapely.area(found.shapes) > min_area)
+    return Found(found.shapes[kept], found.confidence[kept])

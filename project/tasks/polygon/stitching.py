@@ -1,0 +1,185 @@
+"""Joining the shapes of overlapping tiles into one map, a row of tiles at a time.
+
+Each tile answers for its cell, which ends at the seams in the middle of its overlaps. Two pieces are the same building
+if they cover the same ground where their tiles overlap. Neighbours that only touch do not, and so stay apart.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import shapely
+
+from project.tasks.polygon.shapes import Geometry, extent, moved, parts, paths, shift
+from project.tasks.polygon.tokens import Found
+
+_SAME = 0.3  # the IoU, within an overlap, of two views of one building
+_WHOLE = 0.8  # the share of the joined pieces that one tile's view must cover to stand for them
+
+
+@dataclass(eq=False)
+class _Piece:
+    shape: Any
+    confidence: float
+    place: tuple[int, int]  # column, row
+    group: list["_Piece"] = field(default_factory=list)
+
+
+class Stitcher:
+    """Tiles of `size` start at `xs` and `ys`. `step` is the pixels between two coordinates that can be predicted."""
+
+    def __init__(
+        self, xs: Sequence[int], ys: Sequence[int], size: int, step: float, geometry: Geometry, min_area: float
+    ) -> None:
+        self.starts, self.size, self.step, self.geometry, self.min_area = (xs, ys), size, step, geometry, min_area
+        self.seams = [
+            [a[0] - size, *((p + q + size) / 2 for p, q in itertools.pairwise(a)), a[-1] + 2 * size] for a in (xs, ys)
+        ]
+        self.reach = max(size / 20, 2 * step)  # how far two tiles may disagree on where an edge meets a seam
+
+    def stitch(self, tiles: Iterable[tuple[int, int, Found]]) -> Iterator[tuple[Any, float]]:
+        """From (x, y, shapes in the tile's pixels), row by row, to (shape, confidence) as each is complete."""
+        columns, rows = ({start: place for place, start in enumerate(starts)} for starts in self.starts)
+        above: dict[tuple[int, int], list[_Piece]] = {}
+        for y, line in itertools.groupby(tiles, lambda tile: tile[1]):
+            row, current = rows[y], {}
+            for x, _, found in line:
+                column = columns[x]
+                current[column, row] = pieces = self._pieces(found, (column, row))
+                self._link(current.get((column - 1, row), []), pieces, 0)
+                self._link(above.get((column, row - 1), []), pieces, 1)
+            yield from self._finish(above, row)
+            above = current
+        yield from self._finish(above, None)
+
+    def _tile(self, place: tuple[int, int]) -> Any:
+        x, y = (starts[index] for starts, index in zip(self.starts, place, strict=True))
+        return shapely.box(x, y, x + self.size, y + self.size)
+
+    def _cell(self, place: tuple[int, int]) -> Any:
+        (left, right), (top, bottom) = (seams[i : i + 2] for seams, i in zip(self.seams, place, strict=True))
+        return shapely.box(left, top, right, bottom)
+
+    def _pieces(self, found: Found, place: tuple[int, int]) -> list[_Piece]:
+        shapes, cell = moved(found.shapes, shift(*self._tile(place).bounds[:2])), self._cell(place)
+        pieces = []
+        for shape, confidence, near in zip(
+            shapes, found.confidence, shapely.dwithin(shapes, cell, self.step), strict=True
+        ):
+            if near and self.geometry == "lines":
+                inside = parts(shapely.line_merge(shape.intersection(cell), directed=True), "lines")
+                pieces += [_Piece(line, confidence, place) for line in inside]
+            elif near:
+                pieces.append(_Piece(shape, confidence, place))
+        for piece in pieces:
+            piece.group.append(piece)
+        return pieces
+
+    def _link(self, earlier: list[_Piece], later: list[_Piece], axis: int) -> None:
+        """Join the groups of the pieces that go on across the seam between two tiles."""
+        if not earlier or not later:
+            return
+        seam = self.seams[axis][later[0].place[axis]]
+        pairs = (self._meeting_ends if self.geometry == "lines" else self._same_ground)(earlier, later, axis, seam)
+        for first, second in pairs:
+            if first.group is not second.group:
+                small, large = sorted((first.group, second.group), key=len)
+                large += small
+                for piece in small:
+                    piece.group = large
+
+    def _same_ground(self, earlier: list[_Piece], later: list[_Piece], axis: int, seam: float) -> list[list[_Piece]]:
+        overlap = self._tile(earlier[0].place).intersection(self._tile(later[0].place))
+
+        def at_seam(shapes: Any) -> np.ndarray:
+            bounds = shapely.bounds(shapes)
+            return (bounds[..., axis] <= seam + self.step) & (bounds[..., axis + 2] >= seam - self.step)
+
+        # Part by part, because the arms of one building can be apart in one tile and joined in the next.
+        ours, theirs = (
+            [
+                (piece, part)
+                for piece in pieces
+                if at_seam(piece.shape)
+                for part in parts(piece.shape.intersection(overlap), "polygons")
+                if at_seam(part)
+            ]
+            for pieces in (earlier, later)
+        )
+        if not ours or not theirs:
+            return []
+        a, b = np.array([part for _, part in ours])[:, None], np.array([part for _, part in theirs])
+        shared = shapely.area(shapely.intersection(a, b))
+        iou = shared / (shapely.area(a) + shapely.area(b) - shared)
+        return [[ours[i][0], theirs[j][0]] for i, j in _best_pairs(iou - _SAME)]
+
+    def _meeting_ends(self, earlier: list[_Piece], later: list[_Piece], axis: int, seam: float) -> list[list[_Piece]]:
+        """Pair the ends that lie close together on the seam, and move each pair to its middle."""
+        ours, theirs = (
+            [(p, end) for p in pieces for end in (0, -1) if abs(p.shape.coords[end][axis] - seam) < 1e-6]
+            for pieces in (earlier, later)
+        )
+        a, b = (np.reshape([piece.shape.coords[end] for piece, end in ends], (-1, 2)) for ends in (ours, theirs))
+        pairs = _best_pairs(self.reach - np.linalg.norm(a[:, None] - b, axis=2))
+        for i, j in pairs:
+            for piece, end in (ours[i], theirs[j]):
+                points = shapely.get_coordinates(piece.shape)
+                points[end] = (a[i] + b[j]) / 2
+                piece.shape = shapely.LineString(points)
+        return [[ours[i][0], theirs[j][0]] for i, j in pairs]
+
+    def _finish(self, tiles: dict[tuple[int, int], list[_Piece]], open_row: int | None) -> Iterator[tuple[Any, float]]:
+        groups = {id(piece.group): piece.group for pieces in tiles.values() for piece in pieces}
+        for group in groups.values():
+            if all(piece.place[1] != open_row for piece in group):
+                yield from self._joined(group)
+                group.clear()  # its pieces point back at it, so it would otherwise wait for the collector
+
+    def _joined(self, group: list[_Piece]) -> Iterator[tuple[Any, float]]:
+        shapes = [piece.shape for piece in group]
+        own = shapely.intersection(shapes, [self._cell(piece.place) for piece in group])
+        weights = extent(own, self.geometry)
+        if not weights.sum():
+            return
+        if self.geometry == "lines":
+            joined = shapely.line_merge(shapely.MultiLineString(shapes))
+            joined = joined.simplify(self.step) if len(group) > 1 else joined
+        else:
+            joined = self._polygon(group, parts(own, "polygons"), weights)
+        confidence = float(np.average([piece.confidence for piece in group], weights=weights))
+        for shape in parts(joined, self.geometry):
+            if self.geometry == "lines" or shape.area > self.min_area:
+                yield shape, confidence
+
+    def _polygon(self, group: list[_Piece], own: np.ndarray, areas: np.ndarray) -> Any:
+        if len(group) == 1:  # the tile next door saw nothing like it, so the one that has most of it decides
+            return group[0].shape if 2 * areas[0] >= group[0].shape.area else []
+        union = shapely.union_all(own)
+        for piece in (group[place] for place in np.argsort(-areas, kind="stable")):
+            uncut = self._tile(piece.place).exterior.distance(piece.shape) > self.step
+            if uncut and piece.shape.intersection(union).area >= _WHOLE * union.area:
+                return piece.shape
+        rings = ([self._without_jogs(ring) for ring in paths(part)] for part in parts(union, "polygons"))
+        smooth = parts([shapely.Polygon(exterior, holes) for exterior, *holes in rings], "polygons")
+        return shapely.simplify(smooth, self.step * 0.75)
+
+    def _without_jogs(self, ring: np.ndarray) -> np.ndarray:
+        """Where an edge crosses a seam, the two tiles leave a short step along it. Its ends move to its middle."""
+        following = np.roll(ring, -1, 0)
+        along = [np.isin(ring[:, axis], self.seams[axis]) & (ring[:, axis] == following[:, axis]) for axis in (0, 1)]
+        jogs = np.flatnonzero((along[0] | along[1]) & (np.hypot(*(following - ring).T) < self.reach))
+        ring = ring.copy()
+        ring[jogs] = ring[(jogs + 1) % len(ring)] = (ring[jogs] + following[jogs]) / 2
+        return ring
+
+
+def _best_pairs(merit: np.ndarray) -> list[tuple[int, int]]:
+    """Pair rows with columns, best first, while the merit is above 0."""
+    merit, pairs = merit.copy(), []
+    while merit.size and merit.max() > 0:
+        i, j = divmod(int(merit.argmax()), merit.shape[1])
+        pairs.append((i, j))
+        merit[i], merit[:, j] = 0, 0
+    return pairs

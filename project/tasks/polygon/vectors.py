@@ -1,0 +1,129 @@
+"""Reading labels from GeoJSON, GeoPackage, shapefiles and COCO."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import shapely
+from shapely.geometry import shape as from_geojson
+
+from project.data.scan import ending
+from project.data.tables import read_text
+from project.errors import UserError, require, some
+from project.tasks.polygon.mosaic import Mosaic
+from project.tasks.polygon.rasters import WGS84, crs_name, reproject
+from project.tasks.polygon.shapes import Geometry, Shapes, as_shapes, moved, parts, trace
+from project.tasks.polygon.tokens import nest
+
+VECTOR_ENDINGS = frozenset({".geojson", ".json", ".gpkg", ".shp", ".fgb"})
+
+_MALFORMED = (KeyError, TypeError, ValueError, IndexError, AttributeError, shapely.errors.ShapelyError)
+
+
+@dataclass(eq=False)
+class Vectors:
+    """Shapes in the coordinates of `crs`. Without one they are in the imagery's, or with `in_pixels` in its pixels."""
+
+    name: str
+    shapes: Shapes
+    crs: str | None = None
+    in_pixels: bool = False
+    _trees: dict[str | None, shapely.STRtree] = field(default_factory=dict)
+
+    def to(self, crs: str | None) -> Shapes:
+        if crs is None or self.crs is None:
+            return self.shapes
+        return shapely.transform(self.shapes, lambda points: reproject(points, str(self.crs), crs, self.name))
+
+    def on(self, mosaic: Mosaic, geometry: Geometry) -> Shapes:
+        """The shapes that may reach into `mosaic`, in its pixels and in the file's order."""
+        to_pixels = np.linalg.inv(mosaic.transform)
+        if self.in_pixels:
+            return parts(moved(self.shapes, to_pixels @ mosaic.rasters[0].transform), geometry)
+        if mosaic.crs not in self._trees:
+            shapes = self.to(mosaic.crs)
+            self._trees[mosaic.crs] = shapely.STRtree(shapes[np.isfinite(shapely.bounds(shapes)).all(1)])
+        tree = self._trees[mosaic.crs]
+        return parts(moved(tree.geometries[np.sort(tree.query(mosaic.outline))], to_pixels), geometry)
+
+    def span(self, crs: str | None) -> str:
+        """Where the shapes lie, in words: in their own CRS and in `crs`."""
+        own = span(self.shapes, self.crs)
+        return own if None in (crs, self.crs) or crs == self.crs else f"{own}, which is {span(self.to(crs), crs)}"
+
+
+def span(shapes: Any, crs: str | None) -> str:
+    left, bottom, right, top = shapely.total_bounds(shapes)
+    return f"x {left:.9g} to {right:.9g}, y {bottom:.9g} to {top:.9g} ({crs_name(crs)})"
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}. Export it again.") from error
+
+
+def read_vectors(paths: Sequence[Path], layer: str | None = None) -> Vectors:
+    """The shapes of one file or several, without their heights."""
+    files = [_geojson(path) if ending(path.name).endswith("json") else _ogr(path, layer) for path in paths]
+    crs = next((file.crs for file in files if len(file.shapes)), None)
+    return Vectors(some(paths, 2), shapely.force_2d(np.concatenate([file.to(crs) for file in files])), crs)
+
+
+def _geojson(path: Path) -> Vectors:
+    content, where = read_json(path), "its header"
+    try:
+        crs = content["crs"]["properties"]["name"] if content.get("crs") else WGS84
+        shapes = []
+        for number, feature in enumerate(content.get("features", [content]), 1):
+            where = f"feature {number}"
+            if geometry := feature.get("geometry", feature):
+                shapes.append(from_geojson(geometry))
+    except _MALFORMED as error:
+        raise UserError(f"{path} is not valid GeoJSON, at {where} ({error!r}). Export it again.") from error
+    return Vectors(str(path), as_shapes(shapes), WGS84 if str(crs).endswith("CRS84") else str(crs))
+
+
+def _ogr(path: Path, layer: str | None) -> Vectors:
+    pyogrio = require("pyogrio", "geo")
+    try:
+        layers = [name for name, kind in pyogrio.list_layers(path) if kind]
+        if layer not in layers and (layer or len(layers) != 1):
+            raise UserError(f"{path} has the layers {some(layers, 20)}. Name one with data.layer.")
+        meta, _, shapes, _ = pyogrio.raw.read(path, layer=layer or layers[0], columns=[], force_2d=True)
+    except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from error
+    shapes = shapely.from_wkb(shapes, on_invalid="fix")
+    return Vectors(str(path), shapes[~shapely.is_missing(shapes)], meta["crs"])
+
+
+def is_coco(content: Any) -> bool:
+    return isinstance(content, dict) and {"images", "annotations"} <= content.keys()
+
+
+def coco_labels(path: Path, content: dict[str, Any]) -> dict[str, Vectors]:
+    """Each image's polygons, by file name. Of an annotation's rings, one that lies inside another is a hole."""
+    where = "its images"
+    try:
+        names = {str(image["id"]): image["file_name"].replace("\\", "/") for image in content["images"]}
+        shapes: dict[str, list[Any]] = {name: [] for name in names.values()}
+        for number, annotation in enumerate(content["annotations"], 1):
+            where = f"annotation {number}"
+            outline, own = annotation["segmentation"], shapes[names[str(annotation["image_id"])]]
+            if isinstance(outline, dict):
+                own.extend(trace(_run_lengths(outline), 1.0))
+            else:
+                rings = [np.array(ring, float).reshape(-1, 2) for ring in outline]
+                own.extend(nest([ring for ring in rings if len(ring) > 2], by_direction=False).values())
+    except _MALFORMED as error:
+        raise UserError(f"{path} is not COCO with segmentations, at {where} ({error!r}). Export it again.") from error
+    return {name: Vectors(str(path), as_shapes(own), in_pixels=True) for name, own in shapes.items()}
+
+
+def _run_lengths(code: dict[str, Any]) -> np.ndarray:
+    masks = require("pycocotools.mask", "geo")
+    return masks.decode(masks.frPyObjects(code, *code["size"]) if isinstance(code["counts"], list) else code)
