@@ -1,0 +1,200 @@
+"""Finding a user's photos and their disparity, and splitting them, for both stages."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from PIL import Image
+
+from project.data import seeding
+from project.data.folders import split_folder
+from project.data.pipelines import Pipeline
+from project.data.samples import Batch
+from project.data.scan import existing_folder, subfolder
+from project.data.scenes import demo_folder, make_scene
+from project.engine.arguments import Amount, Count
+from project.engine.checkpoint import ENTRY, read_checkpoint
+from project.engine.datamodule import DataModule
+from project.engine.weights import load_exactly, under
+from project.errors import UserError
+from project.files import PathLike
+from project.tasks.view_synthesis import maps
+from project.tasks.view_synthesis.camera import Poses
+from project.tasks.view_synthesis.estimator import DEFAULT_ESTIMATOR, Estimator
+from project.tasks.view_synthesis.inpainters import Inpainter
+from project.tasks.view_synthesis.network import SMALLEST, STRIDE
+from project.tasks.view_synthesis.pairs import PairMaker, make_holes
+from project.tasks.view_synthesis.photos import Layout, Photos, map_pack
+from project.tasks.view_synthesis.stereo import StereoPairs
+
+Sign = Literal[-1, 0, 1]
+
+
+@dataclass(eq=False, kw_only=True)
+class PhotoData(DataModule):
+    """A folder of photos, loose or in `images/`, with or without `disparity/`, and with or without `train/` and `val/`.
+
+    image_size: the crop, as (height, width) or one side.
+    val_root: a separate folder to validate on.
+    val_stride: validate on every n-th photo.
+    depth: whether the maps hold depth, which is larger where farther. Those in a folder named `depth/` always do.
+    estimator, estimator_depth: the model that makes missing maps, and whether it gives depth or disparity.
+    translation, rotation: each component of a pose is half to all of its range here. Rotations are in radians.
+    translation_signs, rotation_signs: each component's sign, or 0 for either.
+    antialias: whether shrinking averages pixels.
+    pack_size: shrink photos to this short side, once, in the pack.
+    """
+
+    image_size: Count | tuple[Count, Count] = (256, 384)  # type: ignore[assignment]
+    val_root: PathLike | None = None
+    val_stride: Count = 1
+    depth: bool = False
+    estimator: str = DEFAULT_ESTIMATOR
+    estimator_depth: bool | None = None
+    translation: tuple[Amount, Amount, Amount] = (0.2, 0.0, 0.0)
+    rotation: tuple[Amount, Amount, Amount] = (0.0, 0.0, 0.0)
+    translation_signs: tuple[Sign, Sign, Sign] = (0, 0, 0)
+    rotation_signs: tuple[Sign, Sign, Sign] = (0, 0, 0)
+    antialias: bool = True
+    pack_size: Count | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.val_root = _absolute(self.val_root)
+
+    @property
+    def size(self) -> maps.Size:
+        size = self.image_size
+        return (size, size) if isinstance(size, int) else (size[0], size[1])
+
+    def facts(self) -> dict[str, Any]:
+        """What predicting needs to treat photos as training did."""
+        return {"image_size": self.size} | {key: getattr(self, key) for key in ("exif", "estimator", "estimator_depth")}
+
+    def maker(self) -> Callable[..., Batch]:
+        """What turns photos, disparities and poses into this stage's batch."""
+        raise NotImplementedError
+
+    def demo_root(self, count: int) -> Path:
+        height, width = self.size
+
+        def write(folder: Path) -> None:
+            for split, scenes in (("train", count), ("val", max(count // 5, 1))):
+                for part in ("images", "disparity"):
+                    (folder / split / part).mkdir(parents=True)
+                for number in range(scenes):
+                    rng, extent = seeding.generator("depths", split, number), min(height, width)
+                    scene = make_scene(rng, height, width, (2, 4), (0.3 * extent, 0.6 * extent), overlap=True)
+                    Image.fromarray(scene.image).save(folder / split / f"images/{number:05}.png")
+                    (folder / split / f"disparity/{number:05}.png").write_bytes(maps.encode(scene.disparity))
+
+        return demo_folder("depths", (count, height, width), write)
+
+    def read(self, root: Path, training: bool) -> None:
+        if any(side % STRIDE or side < SMALLEST for side in self.size):
+            raise UserError(f"data.image_size={self.image_size}: use multiples of {STRIDE}, from {SMALLEST} on.")
+        if not any((*self.translation, *self.rotation)):
+            raise UserError("data.translation and data.rotation are all 0, so no view would differ. Raise one.")
+        train_folder, scored_folder = split_folder(root, "train"), split_folder(root, self.split)
+        if self.val_root and self.split == "val":
+            scored_folder = existing_folder(self.val_root, "data.val_root")
+        elif not scored_folder and self.split not in ("val", "train"):
+            raise UserError(f"data.split={self.split}, but {root} has no folder of that name.")
+        if StereoPairs.find(root):
+            if training:
+                raise UserError(f"{root} holds stereo pairs, which are for scoring. Give it as data.val_root.")
+            scored_folder = root
+        if (
+            training
+            and scored_folder
+            and root in scored_folder.parents
+            and not (train_folder or subfolder(root, "images"))
+        ):
+            raise UserError(f"{root} has {scored_folder.name}/ but no train/. Put the training data there.")
+        if scored_folder:
+            train = self._open(train_folder or root, training=True) if training else None
+            self.validation = self._scored(scored_folder)
+        else:
+            whole = self._open(train_folder or root, training=True)
+            held = seeding.hold_out(len(whole), self.val_fraction, self.seed)
+            train = replace(whole, rows=whole.rows[~held])
+            self.validation = replace(whole, rows=whole.rows[~held if self.split == "train" else held])
+        if isinstance(self.validation, Photos):
+            self.validation.rows = self.validation.rows[:: self.val_stride]
+        self.training = train and replace(train, pipeline=None if self.augment is None else Pipeline(self.augment))
+
+    def _scored(self, folder: Path) -> Photos | StereoPairs:
+        return StereoPairs.find(folder) or self._open(folder, training=False)
+
+    def _open(self, folder: Path, training: bool) -> Photos:
+        layout = Layout.of(folder)
+        photos = self.pack(layout.photos, self.pack_size)
+        rows = np.arange(len(photos))
+        rows = rows[photos.usable(rows, training, self.problems)]
+        estimator = Estimator(self.estimator, self.estimator_depth, self._device)
+        prepared = map_pack(layout, photos, self.size, self.depth, self.antialias, estimator)
+        rows = rows[prepared.usable(rows, training, self.problems)]
+        poses = Poses((*self.translation, *self.rotation), (*self.translation_signs, *self.rotation_signs))
+        return Photos(photos, prepared, rows, self.size, poses, self.maker(), self.antialias)
+
+
+@dataclass(eq=False, kw_only=True)
+class InpaintingData(PhotoData):
+    """Photos with the holes that a moved camera leaves. The settings are `PhotoData`'s."""
+
+    batch_size: Count = 8
+
+    def maker(self) -> Callable[..., Batch]:
+        return make_holes
+
+    def _scored(self, folder: Path) -> Photos:
+        if StereoPairs.find(folder):
+            raise UserError(f"{folder} holds stereo pairs, which only view_synthesis scores. Give a folder of photos.")
+        return self._open(folder, training=False)
+
+
+@dataclass(eq=False, kw_only=True)
+class ViewSynthesisData(PhotoData):
+    """Pairs of views made from photos, with `PhotoData`'s settings. The scored folder may hold real stereo pairs.
+
+    inpainter_checkpoint: one of `task=inpainting`. Without it, holes are filled from the background.
+    poisson: whether the inpainter's colours are merged into their surroundings, or just pasted.
+    """
+
+    batch_size: Count = 4
+    inpainter_checkpoint: PathLike | None = None
+    poisson: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.inpainter_checkpoint = _absolute(self.inpainter_checkpoint)
+        self._pairs = PairMaker(poisson=self.poisson)
+
+    def maker(self) -> PairMaker:
+        if self.inpainter_checkpoint and self._pairs.inpainter is None:
+            self._pairs.inpainter = load_inpainter(self.inpainter_checkpoint)
+        return self._pairs
+
+    def adopt(self, facts: dict[str, Any]) -> None:
+        self._pairs.planes = facts["planes"]
+
+
+def load_inpainter(path: PathLike) -> Inpainter:
+    try:
+        checkpoint = read_checkpoint(path)
+    except UserError as error:
+        raise UserError(f"data.inpainter_checkpoint: {error}") from error
+    if (task := checkpoint[ENTRY]["task"]) != "inpainting":
+        raise UserError(f"data.inpainter_checkpoint: {path} is a checkpoint of {task}. Give one of task=inpainting.")
+    settings = checkpoint["hyper_parameters"]
+    inpainter = Inpainter(settings["width"], settings["blocks"])
+    load_exactly(inpainter, under(checkpoint["state_dict"], "net.inpainter."), path)
+    return inpainter.requires_grad_(False).eval()
+
+
+def _absolute(path: PathLike | None) -> str | None:
+    """Checkpoints carry these paths to other working folders."""
+    return None if path is None else os.path.abspath(os.path.expanduser(path))

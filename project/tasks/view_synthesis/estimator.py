@@ -1,0 +1,107 @@
+"""Estimating disparity with a Hugging Face depth model."""
+
+import functools
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from tqdm import tqdm
+
+from project.data.cache import cache_root, check_space, digest
+from project.data.pack import Pack
+from project.data.threads import stream_map
+from project.engine.backbones import download_error
+from project.errors import UserError, require
+from project.files import atomic
+from project.tasks.view_synthesis import maps
+
+log = logging.getLogger(__name__)
+
+DEFAULT_ESTIMATOR = "Intel/dpt-large"
+_GIVEN_PIXELS = 2**20  # more than depth models look at
+_KEPT_PIXELS = 2**18
+_METRIC_TYPES = ("zoedepth", "glpn", "depth_pro", "prompt_depth_anything")
+
+
+@dataclass
+class Estimator:
+    """`name` is a model on the hub or a folder. `depth` says whether it gives depth; by default its config does."""
+
+    name: str = DEFAULT_ESTIMATOR
+    depth: bool | None = None
+    device: torch.device | str = "cpu"
+
+    def __call__(self, image: np.ndarray) -> np.ndarray:
+        """The disparity of a uint8 photo (H, W, 3), in 0..1, at up to a megapixel."""
+        pipeline = _pipeline(self.name, str(self.device))
+        with torch.autocast(pipeline.device.type, enabled=False):
+            values = pipeline(Image.fromarray(_within(image, _GIVEN_PIXELS)))["predicted_depth"].float().cpu().numpy()
+        depth = gives_depth(pipeline.model.config) if self.depth is None else self.depth
+        try:
+            return maps.normalised(maps.to_disparity(maps.one_channel(values), depth))
+        except maps.MapError as error:
+            raise UserError(f"The estimate of {self.name} is {error}. Choose another depth model.") from error
+
+    def cached(self, pack: Pack, rows: Sequence[int]) -> list[Path]:
+        """The files of these photos' estimates. Each is saved when made, so a kill or a new photo repeats none."""
+        model = os.path.abspath(self.name) if os.path.isdir(self.name) else self.name
+        folder = cache_root() / "disparity" / digest((model, self.depth, pack.exif))
+        files = [folder / f"{digest(_stamp(pack.path(row)))}.png" for row in rows]
+        missing = {file: row for row, file in zip(rows, files, strict=True) if not file.exists()}
+        if missing:
+            check_space(2 * _KEPT_PIXELS * len(missing), "the estimated disparity")
+            log.info("Estimating the disparity of %s photos with %s, once.", f"{len(missing):,}", self.name)
+            images = zip(missing, stream_map(pack.image, missing.values()), strict=True)
+            for file, image in tqdm(images, "Estimating", len(missing), leave=False, unit="photo", delay=1):
+                with atomic(file) as partial:
+                    partial.write_bytes(maps.encode(_within(self(image), _KEPT_PIXELS)))
+            release()
+        return files
+
+
+def gives_depth(config: Any) -> bool:
+    """Models of relative depth give disparity, and metric ones give depth."""
+    backbone = getattr(getattr(config, "backbone_config", None), "model_type", None)
+    return (
+        config.model_type in _METRIC_TYPES
+        or getattr(config, "depth_estimation_type", None) == "metric"
+        or (config.model_type, backbone) == ("dpt", "dinov2")
+    )
+
+
+def release() -> None:
+    """Let go of the depth model's memory."""
+    _pipeline.cache_clear()
+
+
+@functools.lru_cache(1)
+def _pipeline(name: str, device: str) -> Any:
+    try:
+        transformers = require("transformers", "text")
+    except UserError as error:
+        raise UserError(f"A photo has no disparity map: give one, or have it estimated. {error}") from error
+    # Loading reports on layers that the published weights leave out and the model never runs.
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        with torch.inference_mode(False), torch.random.fork_rng([]):
+            return transformers.pipeline("depth-estimation", name, device=device, trust_remote_code=False)
+    except OSError as error:
+        raise download_error(name, error) from error
+    except ValueError as error:
+        raise UserError(f"{name} is not a depth model that transformers knows. Try {DEFAULT_ESTIMATOR}.") from error
+
+
+def _within(image: np.ndarray, pixels: int) -> np.ndarray:
+    return maps.resized(image, maps.shrunk_size(image.shape, (pixels / image.shape[0] / image.shape[1]) ** 0.5))
+
+
+def _stamp(path: str) -> tuple[str, int, int]:
+    status = os.stat(path)
+    return os.path.realpath(path), status.st_size, status.st_mtime_ns

@@ -1,0 +1,225 @@
+"""The first stage of AdaMPI, which learns to fill the holes that a moved camera leaves, as a LightningModule."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+import numpy as np
+import pydantic
+import torch
+from torch import Tensor
+
+from project.data import pictures
+from project.data.samples import Batch
+from project.engine.arguments import Amount, Count
+from project.engine.optimizer import Group
+from project.engine.rows import Rows
+from project.engine.task import Facts, Graph, Settings, Task
+from project.errors import SharedError, UserError
+from project.files import PathLike, atomic
+from project.tasks.view_synthesis import maps, results
+from project.tasks.view_synthesis.camera import make_pose
+from project.tasks.view_synthesis.convert import load_inpainters
+from project.tasks.view_synthesis.data import InpaintingData
+from project.tasks.view_synthesis.fill import fill_from_background
+from project.tasks.view_synthesis.inpainters import Contest, Guess
+from project.tasks.view_synthesis.loss import Terms, inpainting_loss
+from project.tasks.view_synthesis.mesh import warp
+from project.tasks.view_synthesis.metrics import masked_score, mean_scores, psnr
+from project.tasks.view_synthesis.pairs import inpainted
+from project.tasks.view_synthesis.predict import Subject, as_tensor, destinations, find_subjects, read_shots
+from project.tasks.view_synthesis.vgg import VGG, frozen_vgg
+
+_INPUTS = ("image", "disparity", "edges", "hole")
+_LARGEST = 2048  # pixels; the generators keep 64 channels at full size
+
+
+class Filled(NamedTuple):
+    """A photo seen from a moved camera."""
+
+    name: str
+    image: np.ndarray  # uint8 (H, W, 3)
+    disparity: np.ndarray  # float32 (H, W) in 0..1
+    hole: np.ndarray  # bool (H, W): what the networks made up
+
+    def save(self, path: PathLike) -> None:
+        """Write the three arrays to an .npz file, or the image to any other."""
+        if Path(path).suffix.lower() != ".npz":
+            return pictures.save_image(path, self.image)
+        with atomic(path) as partial, partial.open("wb") as file:
+            np.savez_compressed(file, image=self.image, disparity=self.disparity, hole=self.hole)
+
+
+class Inpainting(Task):
+    """width, blocks: the channels of each network's first layer, and a generator's residual blocks.
+    critic_rate: the critics' learning rate, as a factor on the generators'.
+    adversarial_weight: of the critics' verdict on colour and disparity.
+    perceptual_weight, style_weight: of the colour's VGG terms. With both 0, training needs no VGG.
+    vgg_weights: `None` leaves VGG random, which serves only for timing without a download.
+    """
+
+    name = "inpainting"
+    default_optimizer = {"name": "adam", "lr": 1e-4, "betas": [0.0, 0.9]}
+    default_schedule = {"name": "constant"}
+    outputs = (".png", ".npz", "")
+    predict_example = "PHOTO --disparity MAP"
+
+    net: Contest
+    data: InpaintingData
+
+    def __init__(
+        self,
+        *,
+        width: Count = 64,
+        blocks: Count = 8,
+        critic_rate: Amount = 0.1,
+        adversarial_weight: Amount = 0.1,
+        perceptual_weight: Amount = 0.1,
+        style_weight: Amount = 250.0,
+        vgg_weights: Literal["pretrained"] | None = "pretrained",
+        weights: PathLike | None = None,
+        optimizer: Settings = None,
+        schedule: Settings = None,
+    ) -> None:
+        super().__init__(weights, optimizer, schedule)
+
+    @property
+    def monitor(self) -> tuple[str, Literal["min", "max"]]:
+        return "hole_l1", "min"
+
+    def derive(self, data: InpaintingData, inherited: Facts | None) -> Facts:
+        return data.facts()
+
+    def build(self, pretrained: bool) -> Contest:
+        if pretrained:
+            raise UserError(
+                "model.weights=pretrained: no inpainter downloads. Import one with python -m project.convert."
+            )
+        return Contest(self.settings.width, self.settings.blocks)
+
+    def backbone(self) -> torch.nn.Module:
+        raise UserError(f"model.weights: inpainting has no backbone. Give a checkpoint of it, not {self.weights}.")
+
+    def forward(self, image: Tensor, disparity: Tensor, edges: Tensor, hole: Tensor) -> Guess:
+        return self.net.inpainter(image, disparity, edges, hole)
+
+    def parameter_groups(self) -> list[Group]:
+        rate = self.settings.critic_rate * self.optimizer_settings.lr
+        return [Group(self.net.inpainter), Group(self.net.critics, rate, clip_set="critics")]
+
+    def losses(self, batch: Batch) -> Terms:
+        own, vgg = self.settings, None
+        if own.perceptual_weight or own.style_weight:
+            vgg = frozen_vgg(own.vgg_weights is not None, self.device)
+        return self.fast(self._losses)({name: batch[name] for name in (*_INPUTS, "true_edges")}, vgg)
+
+    def _losses(self, batch: Batch, vgg: VGG | None) -> Terms:
+        own, guess = self.settings, self.net.inpainter(*(batch[name] for name in _INPUTS))
+        weights = own.adversarial_weight, own.perceptual_weight, own.style_weight
+        return inpainting_loss(guess, batch, self.net.critics, vgg, *weights)
+
+    def measure(self, batch: Batch) -> Rows:
+        image, disparity, _, hole = inputs = [batch[name] for name in _INPUTS]
+        guess, known = self.net.inpainter(*inputs), 1 - hole
+        mean = (image * known).sum((2, 3), keepdim=True) / known.sum((2, 3), keepdim=True).clamp(min=1)
+        plain, plain_disparity = fill_from_background(image, disparity, known.bool())
+        errors = {
+            "hole_l1": guess.image - image,
+            "mean_colour_hole_l1": mean - image,
+            "background_hole_l1": plain - image,
+            "disparity_hole_l1": guess.disparity - disparity,
+            "background_disparity_hole_l1": plain_disparity - disparity,
+            "edge_hole_l1": guess.edges - batch["true_edges"],
+        }
+        rows = {name: masked_score(error.abs(), hole) for name, error in errors.items()}
+        return rows | {"hole_psnr": psnr(guess.image, image, hole), "hole_share": hole.mean((1, 2, 3))}
+
+    def score(self, rows: Rows) -> dict[str, float]:
+        if not rows["hole_share"].any():
+            raise SharedError("No validation photo gets a hole. Raise data.translation, or check the disparity maps.")
+        return mean_scores(rows)
+
+    def report(self, rows: Rows, folder: Path) -> None:
+        results.write_scores(rows, self.data.validation, folder)
+
+    def panel(self, rows: Rows) -> np.ndarray:
+        """A row per photo: with its holes, filled, and as it is; then the edges and disparity that were filled in."""
+
+        def line(index: int) -> dict[str, Tensor]:
+            batch = self.data.fetch(self.data.validation, [index])
+            image, disparity, _, hole = inputs = [batch[name] for name in _INPUTS]
+            guess = self.net.inpainter(*inputs)
+            return {
+                "holes": image.maximum(hole),
+                "filled": image.lerp(guess.image, hole),
+                "photo": image,
+                "edges": guess.edges,
+                "filled disparity": disparity.lerp(guess.disparity, hole),
+            }
+
+        return results.panel_of(map(line, results.shown(rows)))
+
+    def predict(
+        self,
+        inputs: Any,
+        *,
+        disparity: Any = None,
+        depth: bool = False,
+        estimator: str | None = None,
+        size: int | None = None,
+        shift: float = 0.15,
+    ) -> list[Filled]:
+        """Move each photo's camera and fill the holes. The arguments are those of `predict_to`."""
+        return list(self._predict(find_subjects(inputs, disparity, depth), estimator, size, shift))
+
+    def predict_to(
+        self,
+        inputs: list[str],
+        output: Path,
+        *,
+        disparity: Path | None = None,
+        depth: bool = False,
+        estimator: str | None = None,
+        size: Annotated[int, pydantic.Field(ge=16, le=_LARGEST)] | None = None,
+        shift: Annotated[float, pydantic.Field(ge=-1, le=1)] = 0.15,
+        format: Literal["png", "npz"] = "png",
+    ) -> None:
+        """disparity: the photo's map, or a folder of maps named like the photos (default: estimate them)
+        depth: the maps hold depth, which is larger where farther
+        estimator: the Hugging Face depth model (default: as in training)
+        size: the longest side of the output, up to 2048 (default: as in training)
+        shift: how far the scene moves to the right, where the nearest thing is 1 away
+        format: what to write for each photo when --output is a folder
+        """
+        subjects = find_subjects(inputs, disparity, depth)
+        files = destinations(subjects, output, f".{format}")
+        for filled in self._predict(subjects, estimator, size, shift):
+            filled.save(files[filled.name])
+
+    def _predict(
+        self, subjects: list[Subject], estimator: str | None, size: int | None, shift: float
+    ) -> Iterator[Filled]:
+        with self.predicting():
+            pose = make_pose(torch.zeros(1, 3), torch.tensor([[float(shift), 0, 0]])).to(self.device)
+            for shot in read_shots(subjects, size or max(self.facts["image_size"]), self.facts, estimator, self.device):
+                nearness = maps.prepared(shot.disparity, (len(shot.image), shot.image.shape[1]))
+                view = warp(as_tensor(shot.image, self.device), as_tensor(nearness, self.device), pose)
+                image, filled = inpainted(view, self.net.inpainter)
+                disparity, hole = (part[0, 0].cpu().numpy() for part in (filled, ~view.known))
+                yield Filled(shot.name, pictures.from_tensor(image[0]), disparity, hole)
+
+    @classmethod
+    def convert(cls, source: Path) -> Self:
+        """Read the folder of the three published generators. Their critics were not published, and start afresh."""
+        task = cls().create(InpaintingData().facts())
+        load_inpainters(task.net.inpainter, source)
+        return task
+
+    def export_tensors(self) -> dict[str, Tensor]:
+        return self.net.inpainter.state_dict()
+
+    def export_graphs(self) -> dict[str, Graph]:
+        size = self.facts["image_size"]
+        inputs = {name: torch.rand(2, 3 if name == "image" else 1, *size) for name in _INPUTS}
+        inputs |= {name: (inputs[name] > 0.8).float() for name in ("edges", "hole")}
+        return {"": Graph(self.net.inpainter, inputs, ["filled_image", "filled_disparity", "filled_edges"])}

@@ -1,0 +1,77 @@
+"""Warp-back: making two views, or realistic holes, out of one photo and its disparity."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from project.tasks.view_synthesis.camera import invert
+from project.tasks.view_synthesis.clusters import imitation_target
+from project.tasks.view_synthesis.fill import fill_from_background, merge
+from project.tasks.view_synthesis.inpainters import Inpainter, canny, grey
+from project.tasks.view_synthesis.mesh import Warp, visibility, warp
+
+
+def plainly_filled(view: Warp) -> tuple[Tensor, Tensor]:
+    """A warp's image and disparity, with its tears filled from the background."""
+    return fill_from_background(view.image, view.disparity.clamp(max=1), view.intact)
+
+
+def inpainted(view: Warp, inpainter: Inpainter, poisson: bool = True, threads: int = 1) -> tuple[Tensor, Tensor]:
+    """A warp's image and disparity, with its holes filled by `inpainter`."""
+    known = view.known
+    image, disparity, hole = view.image * known, view.disparity.clamp(max=1) * known, (~known).float()
+    with _fast_precision(image.device):
+        guess = inpainter(image, disparity, canny(grey(image), known, threads), hole)
+    image = merge(image, guess.image, hole).clamp(0, 1) if poisson else torch.where(known, image, guess.image)
+    return image, torch.where(known, disparity, guess.disparity)
+
+
+def _fast_precision(device: torch.device) -> AbstractContextManager[Any]:
+    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.autocast("cuda", torch.bfloat16)
+    return torch.autocast("cpu", enabled=False)
+
+
+def make_holes(image: Tensor, disparity: Tensor, pose: Tensor, threads: int = 1) -> dict[str, Tensor]:
+    """Stage 1. What is lost on the way to `pose` and back is a hole whose true content the photo has."""
+    there = warp(image, disparity, pose)
+    kept = there.disparity * there.known
+    known = warp(there.image, kept, invert(pose), visibility(kept) * there.known).known
+    shade = grey(image)
+    # The input's edges are traced without the holes, so that they give nothing away.
+    edges = canny(torch.cat([shade * known, shade]), torch.cat([known, torch.ones_like(known)]), threads)
+    given, true = edges.chunk(2)
+    return {"image": image, "disparity": disparity, "hole": (~known).float(), "edges": given, "true_edges": true}
+
+
+@dataclass
+class PairMaker:
+    """Stage 2. The photo is the target, so that the network learns from real pixels, and the source is made up."""
+
+    inpainter: Inpainter | None = None
+    poisson: bool = True
+    planes: int = 32
+
+    def __call__(self, image: Tensor, disparity: Tensor, pose: Tensor, threads: int = 1) -> dict[str, Tensor]:
+        """`pose` leads from the photo to the source. The one in the result leads back."""
+        there, back = warp(image, disparity, pose), invert(pose)
+        if self.inpainter is None:
+            source, nearness = plainly_filled(there)
+        else:
+            source, nearness = inpainted(there, self.inpainter.to(image.device), self.poisson, threads)
+        places = np.stack([imitation_target(one, self.planes) for one in nearness.cpu().numpy()])
+        pair = {
+            "source": source,
+            "source_disparity": nearness,
+            "target": image,
+            "target_disparity": disparity,
+            "pose": back,
+            "occlusion": (~warp(source, nearness, back).known).float(),
+            "imitation": torch.from_numpy(places).to(image.device),
+        }
+        # One layout for every batch, or a compiled step would be compiled again.
+        return {name: part.clone(memory_format=torch.contiguous_format) for name, part in pair.items()}

@@ -1,0 +1,139 @@
+"""Photos with their disparity, as batches of crops that warp-back turns into training samples."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from project.data.decode import Kind
+from project.data.loader import upload
+from project.data.pack import Pack
+from project.data.packing import Item, Source
+from project.data.pipelines import Pipeline, checked
+from project.data.samples import Batch, Request, Samples
+from project.data.scan import Listing, listed, scan, scan_images, subfolder
+from project.errors import UserError, some
+from project.tasks.view_synthesis import maps
+from project.tasks.view_synthesis.camera import Poses
+from project.tasks.view_synthesis.estimator import Estimator
+from project.tasks.view_synthesis.maps import Size
+
+_LONGEST = 32  # times the other side
+
+
+class Layout(NamedTuple):
+    """A folder's photos and maps."""
+
+    photos: Listing
+    maps: Listing | None
+    depth: bool  # whether the maps' folder is named so
+
+    @classmethod
+    def of(cls, folder: Path) -> "Layout":
+        """Photos are in `images/` or else in the folder itself, and maps in `disparity/` or `depth/`."""
+        images, measured = subfolder(folder, "images"), subfolder(folder, "disparity", "depth")
+        photos = scan_images(images or folder)
+        if measured is None:
+            return cls(photos, None, False)
+        if images is None:
+            apart = ("disparity/", "depth/")
+            photos = listed(folder, [name for name in photos if not name.lower().startswith(apart)])
+            if not len(photos):
+                raise UserError(f"{folder} has maps but no photos. Put them in {folder / 'images'}.")
+        return cls(photos, scan(measured, maps.MAP_ENDINGS), measured.name.lower() == "depth")
+
+    def map_files(self) -> list[Path | None]:
+        """Each photo's map, if it has one."""
+        if not self.maps:
+            return [None] * len(self.photos)
+        files = list(map(maps.MapFolder.of(self.maps.root, self.maps).find, self.photos))
+        if not any(files):
+            raise UserError(
+                f"No file in {self.maps.root} is named like a photo: it has {some(self.maps, 2)}, and the photos are "
+                f"{some(self.photos, 2)}. Give each map its photo's name, or remove the folder to have them estimated."
+            )
+        return files
+
+
+def map_pack(layout: Layout, photos: Pack, size: Size, depth: bool, antialias: bool, estimator: Estimator) -> Pack:
+    """The prepared maps, row for row with `photos`, so that each is checked, resized and sharpened only once."""
+    shapes = list(zip(photos.height.tolist(), photos.width.tolist(), strict=True))
+
+    def prepare(file: Path | None, is_depth: bool, shape: Size) -> bytes:
+        if file is None:
+            raise maps.MapError("its photo is unreadable")
+        if max(shape) > _LONGEST * min(shape):
+            raise maps.MapError(f"its photo is over {_LONGEST} times as long as it is wide; crop it")
+        disparity = maps.to_disparity(maps.read_values(file), is_depth)
+        maps.check_upright((len(disparity), disparity.shape[1]), shape)
+        return maps.encode(maps.prepared(disparity, maps.cover_size(shape, size), antialias))
+
+    def items() -> Iterable[Item]:
+        files = layout.map_files()
+        lacking = [row for row, file in enumerate(files) if file is None and photos.kind[row] != Kind.UNREADABLE]
+        estimates = dict(zip(lacking, estimator.cached(photos, lacking), strict=True))
+        for row, file in enumerate(files):
+            is_depth = file is not None and (depth or layout.depth)
+            yield Item(
+                str(file or photos.path(row)), partial(prepare, file or estimates.get(row), is_depth, shapes[row])
+            )
+
+    variant = ("maps", size, depth, antialias, photos.folder.parent.name, photos.exif, estimator.name, estimator.depth)
+    fingerprint = (layout.photos.fingerprint, layout.depth, layout.maps and layout.maps.fingerprint)
+    room = 2 * size[0] * size[1] * len(photos)
+    return Pack.of(Source(layout.photos.root, variant, fingerprint, room, len(photos), items))
+
+
+@dataclass
+class Photos(Samples):
+    """Crops of `size`, each with a pose, which `make(images, disparities, poses, threads)` turns into a batch.
+
+    That happens in the feeder thread and on the device, so the step never waits for the rasteriser's counts.
+    """
+
+    photos: Pack
+    maps: Pack
+    rows: np.ndarray
+    size: Size
+    poses: Poses
+    make: Callable[[Tensor, Tensor, Tensor, int], Batch]
+    antialias: bool = True
+    pipeline: Pipeline | None = None
+
+    @property
+    def threaded(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def name(self, index: int) -> str:
+        return self.photos.path(self.rows[index])
+
+    def load(self, request: Request) -> Batch:
+        offsets = dict(zip(request.indices.tolist(), request.uniform("crop", 2), strict=True))
+        crops = request.map(lambda index: self._crop(index, offsets[index], request))
+        image, disparity = (
+            upload(torch.from_numpy(np.stack(part)), request.device) for part in zip(*crops, strict=True)
+        )
+        pose = upload(self.poses.draw(request.uniform("pose", 12)), request.device)
+        with torch.no_grad():
+            return self.make(image.permute(0, 3, 1, 2) / 255, disparity[:, None], pose, request.threads)
+
+    def _crop(self, index: int, offset: np.ndarray, request: Request) -> tuple[np.ndarray, np.ndarray]:
+        row = self.rows[index]
+        disparity = maps.decode(self.maps.encoded(row))
+        image = maps.resized(self.photos.image(row), (len(disparity), disparity.shape[1]), self.antialias)
+        if self.pipeline:
+            changed = self.pipeline(request.sample_seed(index), image=image.copy(), mask=disparity)
+            size = maps.cover_size(checked(changed["image"]).shape[:2], self.size)  # type: ignore[arg-type]
+            image = maps.resized(changed["image"], size, self.antialias)
+            disparity = maps.sharpened(maps.resized(changed["mask"].clip(0, 1), size))
+        top, left = (offset * np.subtract(disparity.shape, self.size)).astype(int)
+        window = np.s_[top : top + self.size[0], left : left + self.size[1]]
+        return image[window], disparity[window]

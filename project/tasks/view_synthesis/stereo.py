@@ -1,0 +1,76 @@
+"""Real stereo pairs, on which the right view is synthesised from the left."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from project.data.decode import read_image
+from project.data.samples import Batch, Request, Samples
+from project.data.scan import IMAGE_ENDINGS, ending, scan
+from project.errors import UserError
+from project.tasks.view_synthesis import maps
+from project.tasks.view_synthesis.camera import FOCAL
+
+_PARTS = ("left", "right", "disparity_left")
+_LONGEST = 1024  # pixels; larger pairs are scored shrunk
+_PNG_UNITS = 256  # to a pixel
+
+
+@dataclass
+class StereoPairs(Samples):
+    """Pairs differ in size, so a batch is a list of `pairs`, each of tensors with a first axis of 1."""
+
+    scenes: list[tuple[Path, ...]]  # the files of `_PARTS`
+
+    @classmethod
+    def find(cls, root: Path) -> "StereoPairs | None":
+        """The folders at or directly below `root` that hold a `disparity_left` file, if there are any."""
+        folders = [root, *sorted(Path(entry.path) for entry in os.scandir(root) if entry.is_dir())]
+        if not any(any(folder.glob("[Dd][Ii][Ss][Pp][Aa][Rr][Ii][Tt][Yy]_[Ll][Ee][Ff][Tt].*")) for folder in folders):
+            return None
+        scenes: dict[Path, dict[str, Path]] = {}
+        for path in (root / name for name in scan(root, IMAGE_ENDINGS | maps.MAP_ENDINGS)):
+            if path.stem.lower() in _PARTS:
+                scenes.setdefault(path.parent, {})[path.stem.lower()] = path
+        for folder, files in scenes.items():
+            if lacking := [part for part in _PARTS if part not in files]:
+                raise UserError(f"The stereo pair {folder} has no {lacking[0]}.png. Add it, or remove the folder.")
+        return cls([tuple(files[part] for part in _PARTS) for files in scenes.values()])
+
+    def __len__(self) -> int:
+        return len(self.scenes)
+
+    def name(self, index: int) -> str:
+        return str(self.scenes[index][0].parent)
+
+    @property
+    def threaded(self) -> bool:
+        return True
+
+    def load(self, request: Request) -> Batch:
+        return {"pairs": request.map(self._pair)}
+
+    def _pair(self, index: int) -> dict[str, torch.Tensor]:
+        *views, file = self.scenes[index]
+        left, right = map(read_image, views)
+        try:
+            shifts = maps.read_values(file)
+            if ending(file.name) not in (".npy", ".pfm"):
+                if shifts.max() < _PNG_UNITS:
+                    raise maps.MapError(f"all under one pixel; save 16 bits with {_PNG_UNITS} units to a pixel")
+                shifts /= _PNG_UNITS
+            shifts = maps.to_disparity(np.where(shifts > 0, shifts, np.float32("nan")))
+        except (maps.MapError, OSError) as error:
+            raise UserError(f"Cannot use {file}: {error}.") from error
+        if not left.shape[:2] == right.shape[:2] == shifts.shape:
+            raise UserError(f"The three files in {file.parent} differ in size. Give rectified views and their map.")
+        size, largest = maps.shrunk_size(left.shape, _LONGEST / max(left.shape)), float(shifts.max())
+        source, target = (torch.from_numpy(maps.resized(view, size)).permute(2, 0, 1) / 255 for view in (left, right))
+        pose = torch.eye(4)
+        pose[0, 3] = -largest / (FOCAL * left.shape[1])
+        disparity = torch.from_numpy(maps.sharpened(maps.resized(shifts / largest, size)))[None]
+        pair = {"source": source, "source_disparity": disparity, "target": target, "pose": pose}
+        return {name: part[None] for name, part in pair.items()}
