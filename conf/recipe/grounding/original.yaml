@@ -1,7 +1,7 @@
 # @package _global_
 # The LSTM settings of svip-lab/LBYLNet (2 GPUs of 32). Published Pr@0.5 on RefCOCO val: 0.7876. None is measured here.
-#   python -m project.train recipe=grounding/original data.root=DIR model.weights=yolov3.weights trainer.devices=2
-# For RefCOCOg, add data.dataset=refcocog data.split_by=google trainer.max_epochs=30.
+#   python -m project.train recipe=grounding/original data.root=DIR data.dataset=refcoco model.weights=yolov3.weights
+# RefCOCOg takes data.dataset=refcocog data.split_by=google trainer.max_epochs=30.
 defaults:
   - override /task: grounding
 
@@ -16,7 +16,6 @@ model:
   lagged_schedule: true
 
 data:
-  dataset: refcoco
   flip: 0.5
   fill: [120, 114, 104]
   train_fill: [104, 116, 124]

@@ -1,6 +1,6 @@
 # @package _global_
 # The BERT settings of svip-lab/LBYLNet (2 GPUs of 32). Published Pr@0.5 on RefCOCO val: 0.7976. None is measured here.
-#   python -m project.train recipe=grounding/original_bert data.root=DIR model.weights=yolov3.weights trainer.devices=2
+#   python -m project.train recipe=grounding/original_bert data.root=DIR data.dataset=refcoco model.weights=yolov3.weights
 defaults:
   - grounding/original
   - _self_

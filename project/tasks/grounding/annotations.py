@@ -91,8 +91,8 @@ def image_and_phrase(row: Mapping[str, Any], place: str) -> tuple[str, str]:
 
 def read_annotations(
     path: Path, image: str, phrase: str, split: str, box: str | Sequence[str] | None
-) -> tuple[list[Expression], BoxFormat]:
-    """Read a table whose columns have these names. Also return the convention that the box's columns stand for."""
+) -> tuple[list[Expression], BoxFormat | None]:
+    """Read a table whose columns have these names. Also return the boxes' convention, if their columns name one."""
     choices = _BOX_COLUMNS if box is None else [(box,) if isinstance(box, str) else tuple(box)]
     box_columns = {f"box {name}": name for choice in choices for name in choice}
     rows = read_rows(path, {"image": image, "phrase": phrase, "split": split} | box_columns, {"split", *box_columns})
@@ -107,8 +107,13 @@ def read_annotations(
         expressions.append(Expression(*image_and_phrase(row, place), numbers, place, label))
     if any(entry.split for entry in expressions) and (blank := [e.place for e in expressions if not e.split]):
         raise UserError(f"{blank[0]}: the {split} is empty, and other rows have one. Fill it in for all or none.")
-    sized = "xyxy" not in names[0].lower() if len(names) == 1 else re.search(r"(^|[\W_])w", names[2].lower())
-    return expressions, "xywh" if sized else "xyxy"
+    return expressions, _named_format([name.lower() for name in names])
+
+
+def _named_format(names: list[str]) -> BoxFormat | None:
+    if len(names) == 4:
+        return "xywh" if re.search(r"width|(^|[\W_])w$", names[2]) else "xyxy"
+    return "xyxy" if "xyxy" in names[0] else "xywh" if "xywh" in names[0] else None
 
 
 def _numbers(cells: list[Any], place: str) -> list[float]:

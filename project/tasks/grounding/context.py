@@ -16,10 +16,10 @@ _UP, _DOWN, _LEFT, _RIGHT = (-1, 0), (1, 0), (0, -1), (0, 1)
 # A pool takes the maximum over all cells that any numbers of its steps lead to.
 POOLS: dict[str, tuple[Step, ...]] = {
     "all": (_UP, _DOWN, _LEFT, _RIGHT),
-    "T": (_UP,),
-    "B": (_DOWN,),
-    "L": (_LEFT,),
-    "R": (_RIGHT,),
+    "T": (_UP, _LEFT, _RIGHT),
+    "B": (_DOWN, _LEFT, _RIGHT),
+    "L": (_LEFT, _UP, _DOWN),
+    "R": (_RIGHT, _UP, _DOWN),
     "TL": (_LEFT, _UP),
     "TR": (_RIGHT, _UP),
     "BL": (_LEFT, _DOWN),

@@ -97,9 +97,7 @@ class GroundingData(DataModule):
         tokeniser = Tokeniser(facts["text"])
         for samples in filter(None, (self.training, self.validation)):
             for phrase, place in zip(samples.split.phrases, samples.split.places, strict=True):
-                # A few published phrases are blank, and their splits must stay whole.
-                if phrase.strip():
-                    tokeniser.check(phrase, place)
+                tokeniser.check(phrase, place)
         if self.training:
             self.training.tokeniser = tokeniser
 
@@ -127,17 +125,17 @@ class GroundingData(DataModule):
     def _table(self, root: Path, training: bool) -> tuple[Split | None, Split | None]:
         path = find_table(root, self.file and str(self.file))  # type: ignore[arg-type]
         columns = self.image_column, self.phrase_column, self.split_column, self.box_columns
-        expressions, form = read_annotations(path, *columns)
+        expressions, named = read_annotations(path, *columns)
+        form = self.box_format or named or "xywh"
         # Sorted by image, so that the order of the rows decides nothing about the split.
         expressions.sort(key=lambda expression: expression.image)
-        whole = self._open(expressions, self.box_format or form, _files(self._folder(root), expressions, str(path)))
+        whole = self._open(expressions, form, _files(self._folder(root), expressions, str(path)))
         readable = _sides(whole).all(1)
         if not readable.any():
             first = whole.images.pack.path(0)
             raise UserError(f"No image that {path} names can be read, such as {first}. Check data.image_folder.")
         numbers = np.array([expression.numbers for expression in expressions])
-        chosen = self.box_format is not None or self.box_columns is not None
-        check_convention(path, numbers[readable], _sides(whole)[readable], self.box_format or form, chosen)
+        check_convention(path, numbers[readable], _sides(whole)[readable], form, bool(self.box_format or named))
         train, scored = self._parts(path, np.array([entry.split.lower() for entry in expressions], object), whole.rows)
         if training and not train.any():
             raise UserError(f"{path} has no rows whose {self.split_column} is train. Add some, or drop that column.")

@@ -181,6 +181,12 @@ class Grounding(Task):
             return start + (1 - start) * max(epoch, 0) / warmup
         return 1.0 if epoch <= warmup + 1 else (1 + math.cos(math.pi * (epoch - warmup) / (epochs - warmup))) / 2
 
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if self.compiles and self.tokeniser.pieces:
+            with self.predicting():  # transformers installs hooks in a model's first call, which cannot be traced
+                self.net.text(self.tokeniser(["it"]).to(self.device))
+
     def losses(self, batch: Batch) -> dict[str, torch.Tensor]:
         # The text has a graph of its own, so that a new phrase length does not compile the trunk again.
         encode = self.fast(self.net.text) if self.tokeniser.pieces else self.net.text
@@ -321,5 +327,5 @@ def _trunk(name: str, pretrained: bool, size: int, arguments: dict[str, Any]) ->
         if name == "yolov3":
             return YOLOv3(**arguments)
         return create_backbone(name, pretrained, size, features_only=True, **arguments)
-    except (TypeError, RuntimeError, AttributeError) as error:
+    except (TypeError, RuntimeError) as error:
         raise UserError(f"model.backbone={name} gives no feature maps with these settings: {error}") from error

@@ -23,7 +23,7 @@ from project.files import PathLike
 from project.tasks.grounding.annotations import TABLE_ENDINGS, image_and_phrase, read_rows
 from project.tasks.grounding.letterbox import Letterbox
 from project.tasks.grounding.network import LBYLNet
-from project.tasks.grounding.words import Tokeniser, tidy
+from project.tasks.grounding.words import Tokeniser, split_words, tidy
 
 log = logging.getLogger(__name__)
 
@@ -89,6 +89,8 @@ def read_questions(
     """Pair each image with all `phrases`, and each row of a table with its own."""
     phrases = [tidy(phrase) for phrase in phrases]
     for phrase in phrases:
+        if not split_words(phrase):
+            raise UserError(f"--phrase {phrase!r} is empty: it has no word. Say what to find, as in 'the left dog'.")
         tokeniser.check(phrase, "--phrase")
     questions: dict[str, Question] = {}
     places = itertools.count()

@@ -93,7 +93,8 @@ class Augmented(Samples):
     def __post_init__(self) -> None:
         if self.steps is not None:
             boxes = {"format": "pascal_voc", "clip": True, "min_visibility": _LEAST_VISIBLE}
-            self.pipeline = Pipeline(self.steps, bbox_params=boxes)
+            # Without a step that handles boxes, albumentations warns.
+            self.pipeline = Pipeline([*self.steps, "NoOp"], bbox_params=boxes)
         elif self.warp:
             from project.tasks.grounding.warp import (
                 Warp,

@@ -64,9 +64,7 @@ class Tokeniser:
         return [] if self.pieces else [word for word in split_words(phrase) if word not in self.words]
 
     def check(self, phrase: str, place: str) -> None:
-        """Refuse a phrase that is empty or too long. `place` says where it stands."""
-        if not phrase.strip():
-            raise UserError(f"{place}: the phrase is empty. Describe what to find, as in 'the dog on the left'.")
+        """Refuse a phrase that is too long. `place` says where it stands."""
         # No token is shorter than a byte, so that most phrases need not be tokenised for this.
         if len(phrase.encode()) + 4 > self.limit and (count := len(self.ids(phrase))) > self.limit:
             raise UserError(
