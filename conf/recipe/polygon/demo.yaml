@@ -7,7 +7,7 @@ defaults:
 model:
   backbone: small
   weights: null
-  slots: 24
+  slots: 28
   bins: 33
   width: 64
   layers: 2
@@ -30,6 +30,6 @@ optimizer:
   lr: 0.003
 
 trainer:
-  max_epochs: 8
+  max_epochs: 7
   check_val_every_n_epoch: 4
   precision: 32-true

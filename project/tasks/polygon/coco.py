@@ -43,13 +43,13 @@ class Matches(NamedTuple):
     truths: np.ndarray  # by size
 
 
-def match(found: np.ndarray, confidence: np.ndarray, truth: np.ndarray) -> Matches:
-    """Match masks (count, size, size) greedily, at each threshold and for each class of size."""
+def match(found: np.ndarray, confidence: np.ndarray, truth: np.ndarray, sizes: np.ndarray) -> Matches:
+    """Match masks (count, size, size) greedily, at each threshold and for each class of the truths' `sizes`."""
     order = np.argsort(-confidence, kind="stable")[:_MOST]
     ours, theirs = (np.packbits(masks, axis=-1) for masks in (found[order], truth))
     areas, true_areas = (np.bitwise_count(masks).sum((1, 2)) for masks in (ours, theirs))
     low, high = np.array(list(_SIZES.values())).T[..., None]
-    counts = (true_areas >= low) & (true_areas <= high)  # (sizes, truths)
+    counts = (sizes >= low) & (sizes <= high)  # (sizes, truths)
     outcome = np.where((areas >= low) & (areas <= high), 0, -1).astype(np.int8)[:, None].repeat(len(_THRESHOLDS), 1)
     free = np.ones((len(_SIZES), len(_THRESHOLDS), len(truth)), bool)
     for place, mask in enumerate(ours if len(truth) else ()):

@@ -105,7 +105,7 @@ class PolygonData(DataModule):
             scale = f"{np.mean(metres):.3g} m per pixel" if metres else f"1/{self.look.shrink:.3g} of the images' size"
             files = sum(scene["files"] for scene in self.scenes)
             log.info(
-                f"{files:,} images in {len(self.scenes):,} scenes give {len(table):,} tiles of {self.kind} at {scale}."
+                f"Tiles of {self.kind} at {scale}: {len(table):,} (images: {files:,}, scenes: {len(self.scenes):,})."
             )
         for note in summary["notes"] if look is None else ():
             log.warning(note)

@@ -110,7 +110,10 @@ def measure_tile(found: Found, truth: Shapes, size: int, geometry: Geometry, pub
         measures = {f"topo_{name}": value for name, value in mask_scores(mask, true_mask).items()}
         masks, true_masks = filled(shapes, size), filled(truth, size, not published)
         mask, true_mask = masks.any(0), true_masks.any(0)
-        always = {"angles": tangent_errors(shapes, truth), "matches": coco.match(masks, confidence, true_masks)}
+        always = {
+            "angles": tangent_errors(shapes, truth),
+            "matches": coco.match(masks, confidence, true_masks, shapely.area(truth)),
+        }
         distance = polis(shapes, truth, published)
         if distance or (distance == 0 and not published):
             measures["polis"] = distance

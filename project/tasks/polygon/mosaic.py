@@ -48,7 +48,8 @@ class Look:
                 f"{raster.entry.name} has {ground.max():.3g} m per pixel, over {_MOST_ENLARGEMENT} times the "
                 f"{min(self.resolution):.3g} m that the model works at. Use finer imagery, or check the file's CRS."
             )
-        return np.ones(2) if np.abs(scale - 1).max() < _SAME_SCALE else scale
+        whole = np.full(2, max(scale.mean().round(), 1))  # keeps the two grids in step, and so the image sharp
+        return whole if np.abs(scale / whole - 1).max() < _SAME_SCALE else scale
 
 
 class Window(NamedTuple):

@@ -152,11 +152,8 @@ class Reader:
             table = self.file.colormap(1)
             self.palette = np.array([table.get(index, (0, 0, 0))[:3] for index in range(256)], np.uint8)
         # GDAL takes any fourth band for alpha, so where that one is asked for it is data.
-        self.masked = raster.windowed and not any(
-            flags[0].name == "all_valid" or kinds[band - 1] == "alpha"
-            for band in self.bands
-            for flags in [self.file.mask_flag_enums[band - 1]]
-        )
+        flags = [self.file.mask_flag_enums[band - 1][0].name for band in self.bands] if raster.windowed else []
+        self.masked = bool(flags) and "all_valid" not in flags
 
     def read(self, low: Any, high: Any, size: Any, smooth: bool = True) -> tuple[np.ndarray, np.ndarray]:
         """The box from `low` to `high` at `size`, all (x, y): its values (H, W, 3), and where they are data."""

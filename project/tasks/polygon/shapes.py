@@ -107,7 +107,9 @@ def mask_shapes(mask: np.ndarray, geometry: Geometry, tolerance: float, centres:
         return _centre_lines(mask, tolerance)
     polygons = trace(mask, tolerance, centres)
     bounds = shapely.bounds(polygons)
-    return polygons[(bounds[:, 2:] - bounds[:, :2] > _SMALLEST_SIDE).all(1)]
+    large = (bounds[:, 2:] - bounds[:, :2] > _SMALLEST_SIDE).all(1)
+    cut = ((bounds[:, :2] <= 0) | (bounds[:, 2:] >= mask.shape[::-1])).any(1)  # so perhaps part of something large
+    return polygons[large if centres else large | cut]
 
 
 def _centre_lines(mask: np.ndarray, tolerance: float) -> Shapes:
