@@ -39,7 +39,7 @@ def check_convention(path: Path, numbers: np.ndarray, sides: np.ndarray, form: B
     if len(numbers) and np.abs(numbers).max() <= 1:
         raise UserError(f"The boxes in {path} are all within 0..1, like shares of the image. Give them in pixels.")
     other: BoxFormat = "xyxy" if form == "xywh" else "xywh"
-    wrong, otherwise = (np.count_nonzero(faults(corners(numbers, each), sides)) for each in (form, other))
+    wrong, otherwise = (int((faults(corners(numbers, each), sides) != "").sum()) for each in (form, other))
     if wrong > max(10 * otherwise, 0.01 * len(numbers)):
         raise UserError(
             f"The boxes in {path} look like {_MEANING[other]}. Read as {_MEANING[form]}, {wrong:,} of "

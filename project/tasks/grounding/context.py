@@ -100,7 +100,8 @@ class Nonlocal(nn.Module):
 
     def forward(self, maps: torch.Tensor) -> torch.Tensor:
         cells = self.branches(self.open(maps).relu()).flatten(2).mT[:, None]  # (N, 1, HW, 3C)
-        attended = F.scaled_dot_product_attention(*cells.chunk(3, -1), scale=1.0)
+        query, key, value = cells.contiguous().chunk(3, -1)
+        attended = F.scaled_dot_product_attention(query, key, value, scale=1.0)
         return self.close(maps + self.merge(attended[:, 0].mT.reshape(maps.shape))).relu()
 
 

@@ -1,17 +1,38 @@
-"""Renaming the tensors of the checkpoints that LBYL-Net's authors published."""
+"""Reading the checkpoints that LBYL-Net's authors published."""
 
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from project.engine.weights import Tensors
+from project.engine.weights import Tensors, under
 from project.errors import UserError
+from project.tasks.grounding.anchors import PUBLISHED
 from project.tasks.grounding.darknet import YOLOv3
 from project.tasks.grounding.pickles import read_pickle
+from project.tasks.grounding.text import describe_transformer
 from project.tasks.grounding.words import SPECIAL
 
-WORD_TABLE = "lang_encoder.embedding.weight"
+# What every published run used, and none of the files records.
+PUBLISHED_SETTINGS: dict[str, Any] = {
+    "backbone": "yolov3",
+    "anchors": "coco",
+    "scale_anchors": False,
+    "mean": (0.47026115, 0.44719302, 0.40789654),
+    "std": (0.27809835, 0.27408164, 0.28863828),
+    "bgr": True,
+}
+PUBLISHED_FACTS: dict[str, Any] = {
+    "image_size": 256,
+    "fill": (120, 114, 104),
+    "whole_pixels": True,
+    "exif": False,
+    "anchors": PUBLISHED["coco"],
+    "bgr": True,
+    "darknet_sha256": None,
+}
+_BERT = "google-bert/bert-base-uncased"
 
 _TRUNK = re.compile(r"visu_encoder\.module_list\.(\d+)\.(conv|batch_norm)_\d+\.(.+)")
 _BRANCH = re.compile(r"context_block\.p\d_conv1\.(conv|bn)\.(.+)")
@@ -54,6 +75,15 @@ def renamed(tensors: Tensors, trunk: YOLOv3) -> dict[str, torch.Tensor]:
             pattern = next((pattern for pattern in _RENAMED if re.match(pattern, name)), None)
             result[re.sub(pattern, _RENAMED[pattern], name, count=1) if pattern else name] = tensor
     return result
+
+
+def published_text(source: Path, tensors: Tensors, vocabulary: Path | None) -> dict[str, Any]:
+    """The facts of a checkpoint's text encoder."""
+    if (table := tensors.get("lang_encoder.embedding.weight")) is not None:
+        return {"name": "lstm", "vocabulary": read_corpus(vocabulary, len(table))}
+    if under(tensors, "lang_encoder.model."):
+        return describe_transformer(str(vocabulary or _BERT)) | {"name": _BERT}
+    raise UserError(f"{source} is not a checkpoint of LBYL-Net. Check the file and the task.")
 
 
 def read_corpus(path: Path | None, size: int) -> list[str]:

@@ -43,7 +43,7 @@ class YOLOv3(nn.Module):
             nn.Sequential(Unit(inputs, n, 1), Unit(n, 2 * n, 3), Unit(2 * n, n, 1), Unit(n, 2 * n, 3))
             for n, inputs in zip(halves, (width, 3 * halves[1], 3 * halves[2]), strict=True)
         )
-        self.bridges = nn.ModuleList(nn.ModuleList([Unit(2 * n, n, 1), Unit(n, n // 2, 1)]) for n in halves[:2])
+        self.bridges = nn.ModuleList(nn.Sequential(Unit(2 * n, n, 1), Unit(n, n // 2, 1)) for n in halves[:2])
         self.channels = [2 * n for n in reversed(halves)]
 
     def forward(self, images: torch.Tensor) -> list[torch.Tensor]:
@@ -51,8 +51,8 @@ class YOLOv3(nn.Module):
         for stage in self.stages:
             stages.append(stage(stages[-1]))
         levels = [self.parts[0](stages[-1])]
-        for level, (narrow, narrower) in enumerate(self.bridges, 1):  # type: ignore[misc]
-            raised = F.interpolate(narrower(narrow(levels[-1])), scale_factor=2.0)
+        for level, bridge in enumerate(self.bridges, 1):
+            raised = F.interpolate(bridge(levels[-1]), scale_factor=2.0)
             levels.append(self.parts[level](torch.cat([raised, stages[-1 - level]], 1)))
         return levels[::-1]
 

@@ -10,10 +10,10 @@ import numpy as np
 import pydantic
 import torch
 
-from project.data import pictures, seeding
+from project.data import seeding
 from project.data.samples import Batch
 from project.engine.arguments import Amount, Count, Positive
-from project.engine.backbones import Normalise, create_backbone
+from project.engine.backbones import Normalise
 from project.engine.checkpoint import read_state
 from project.engine.datamodule import DataModule
 from project.engine.optimizer import Group
@@ -24,20 +24,18 @@ from project.errors import UserError
 from project.files import PathLike, write_json_lines
 from project.tasks.grounding import anchors as anchor_sets
 from project.tasks.grounding.context import ContextName
-from project.tasks.grounding.convert import WORD_TABLE, read_corpus, renamed
-from project.tasks.grounding.darknet import YOLOv3, load_darknet
+from project.tasks.grounding.convert import PUBLISHED_FACTS, PUBLISHED_SETTINGS, published_text, renamed
+from project.tasks.grounding.darknet import load_darknet
 from project.tasks.grounding.data import GroundingData
 from project.tasks.grounding.loss import grounding_loss
-from project.tasks.grounding.metrics import paired_iou, precisions
-from project.tasks.grounding.network import LBYLNet
-from project.tasks.grounding.predict import COLOURS, Match, ground, locate, outlined, read_questions
+from project.tasks.grounding.metrics import precisions
+from project.tasks.grounding.network import LBYLNet, create_trunk
+from project.tasks.grounding.predict import Match, ground, locate, read_questions
+from project.tasks.grounding.results import Results
 from project.tasks.grounding.text import BiLSTM, TextEncoder, Transformer, describe_transformer
 from project.tasks.grounding.words import PADDING, SPECIAL, Tokeniser, build_vocabulary
 
 AnchorList = Annotated[list[tuple[Positive, Positive]], pydantic.Field(min_length=9, max_length=9)]
-
-_BERT = "google-bert/bert-base-uncased"
-_PAIRS_AT_ONCE = {"cuda": 256, "cpu": 32}
 
 
 class Grounding(Task):
@@ -106,6 +104,7 @@ class Grounding(Task):
         return facts | {
             "text": text or describe_transformer(name),
             "anchors": self._anchors(data, inherited),
+            "bgr": inherited["bgr"] if inherited else self.settings.bgr,  # like the normalisation, part of the weights
             "darknet_sha256": inherited and inherited["darknet_sha256"],
         }
 
@@ -122,7 +121,7 @@ class Grounding(Task):
 
     def build(self, pretrained: bool) -> LBYLNet:
         own, size, described = self.settings, self.facts["image_size"], self.facts["text"]
-        backbone = _trunk(own.backbone, pretrained, size, own.backbone_args or {})
+        backbone = create_trunk(own.backbone, pretrained, size, own.backbone_args or {})
         self.tokeniser = Tokeniser(described)
         text: TextEncoder
         if "vocabulary" in described:
@@ -131,7 +130,7 @@ class Grounding(Task):
             text = Transformer(described, self._fetch_text)
         text.requires_grad_(not own.freeze_text)
         normalise, anchors = Normalise.of(backbone, own.mean, own.std), anchor_sets.Anchors(self.facts["anchors"], size)
-        return LBYLNet(normalise, backbone, text, anchors, own.width, own.context, own.bgr)
+        return LBYLNet(normalise, backbone, text, anchors, own.width, own.context, self.facts["bgr"])
 
     def prepare(self, data: DataModule) -> None:
         path = Path(self.weights or "").expanduser()
@@ -204,45 +203,26 @@ class Grounding(Task):
             draws = [seeding.uniform(seeding.mix("shuffle"), own, 1)[:, 0] for own in members]
             members = [np.c_[own, (len(split) * draw).astype(int)] for own, draw in zip(members, draws, strict=True)]
         phrases = [split.phrases[own.ravel()].tolist() for own in members]
-        found = locate(self.net, self.tokeniser, batch["image"], phrases, _PAIRS_AT_ONCE.get(self.device.type, 32))
+        at_once = self.data.val_batch_size or min(self.data.batch_size, 256)
+        found = locate(
+            self.net, self.tokeniser, batch["image"], phrases, at_once * (4 if batch["image"].is_cuda else 1)
+        )
         for row, answers in zip(samples.rows[batch["index"]], found, strict=True):
             answers[..., :4] = split.images.letterbox(row).to_image(answers[..., :4])
         return {"found": [answers.reshape(len(own), -1, 5) for own, answers in zip(members, found, strict=True)]}
 
-    def _results(self, rows: Rows, attempt: int = 0) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Per expression: its place in the split, its box and score, and its IoU."""
-        samples = self.data.validation
-        places = np.concatenate([samples.members[index] for index in rows["index"].tolist()])
-        found = np.concatenate(rows["found"])[:, attempt]
-        return places, found, paired_iou(found[:, :4], samples.split.boxes[places])
-
     def score(self, rows: Rows) -> dict[str, float]:
-        scores = precisions(self._results(rows)[2])
+        scores = precisions(Results(self.data.validation, rows).ious)
         if not self.settings.score_shuffled:
             return scores
-        return {"pr50": scores["pr50"], "shuffled_pr50": precisions(self._results(rows, 1)[2])["pr50"]} | scores
+        shuffled = precisions(Results(self.data.validation, rows, shuffled=True).ious)
+        return {"pr50": scores["pr50"], "shuffled_pr50": shuffled["pr50"]} | scores
 
     def report(self, rows: Rows, folder: Path) -> None:
-        split = self.data.validation.split
-        records = (
-            Match.of(split.images.pack.path(split.rows[place]), split.phrases[place], found[None]).record()
-            | {"truth": split.boxes[place].round(2).tolist(), "iou": round(float(iou), 6)}
-            for place, found, iou in zip(*self._results(rows), strict=True)
-        )
-        write_json_lines(folder / "predictions.jsonl", records)
+        write_json_lines(folder / "predictions.jsonl", Results(self.data.validation, rows).records())
 
     def panel(self, rows: Rows) -> np.ndarray:
-        """Expressions from the highest IoU to the lowest, with the true box in green and the predicted one in red."""
-        split, (places, found, ious) = self.data.validation.split, self._results(rows)
-        tiles = []
-        for chosen in np.argsort(-ious)[np.linspace(0, len(ious) - 1, min(12, len(ious))).astype(int)]:
-            place = places[chosen]
-            letterbox = split.images.letterbox(split.rows[place])
-            image = pictures.fitted(letterbox.pad(split.images.image(split.rows[place]), self.data.fill), 256)
-            truth, box = letterbox.to_input(np.stack([split.boxes[place], found[chosen, :4]])) * 256 / letterbox.size
-            drawn = outlined(image, [(truth, COLOURS[1], ""), (box, COLOURS[0], "")])
-            tiles.append(pictures.captioned(drawn, split.phrases[place], f"IoU {ious[chosen]:.2f}"))
-        return pictures.grid([tiles[start : start + 4] for start in range(0, len(tiles), 4)])
+        return Results(self.data.validation, rows).panel()
 
     def predict(
         self,
@@ -258,9 +238,8 @@ class Grounding(Task):
         """Find each phrase in each image, and each row's phrase in its image where an input is a table."""
         with self.predicting():
             phrases = [phrase] if isinstance(phrase, str) else phrase or []
-            questions = read_questions(
-                inputs, phrases, {"image": image_column, "phrase": phrase_column}, self.tokeniser
-            )
+            columns = {"image": image_column, "phrase": phrase_column}
+            questions = read_questions(inputs, phrases, columns, self.tokeniser)
             return ground(self.net, self.tokeniser, self.facts, questions, top_k, draw, batch_size)
 
     def predict_to(
@@ -295,18 +274,8 @@ class Grounding(Task):
         vocabulary: for an LSTM file, its data set's corpus.pth; for a BERT file, a local copy of bert-base-uncased
         """
         tensors = read_state(source, "params")
-        if WORD_TABLE in tensors:
-            text = {"name": "lstm", "vocabulary": read_corpus(vocabulary, len(tensors[WORD_TABLE]))}
-        elif under(tensors, "lang_encoder.model."):
-            text = describe_transformer(str(vocabulary or _BERT)) | {"name": _BERT}
-        else:
-            raise UserError(f"{source} is not a checkpoint of LBYL-Net. Check the file and the task.")
-        mean, std = (0.47026115, 0.44719302, 0.40789654), (0.27809835, 0.27408164, 0.28863828)
-        task = cls(
-            "yolov3", text_encoder=str(text["name"]), anchors="coco", scale_anchors=False, mean=mean, std=std, bgr=True
-        )
-        facts = {"image_size": 256, "fill": (120, 114, 104), "whole_pixels": True, "exif": False}
-        task.create(facts | {"text": text, "anchors": anchor_sets.PUBLISHED["coco"], "darknet_sha256": None})
+        text = published_text(source, tensors, vocabulary)
+        task = cls(text_encoder=text["name"], **PUBLISHED_SETTINGS).create(PUBLISHED_FACTS | {"text": text})
         normalisation = task.net.normalise.state_dict(prefix="normalise.")
         load_exactly(task.net, renamed(tensors, task.net.backbone) | normalisation, source)
         return task
@@ -315,17 +284,3 @@ class Grounding(Task):
         size, tokens = self.facts["image_size"], self.tokeniser(["the left one", "it"])
         tokens = torch.nn.functional.pad(tokens, (0, self.tokeniser.limit - tokens.shape[1]), value=PADDING)
         return {"": Graph(self.net, {"images": torch.rand(2, 3, size, size), "tokens": tokens}, ["boxes", "scores"])}
-
-
-def _trunk(name: str, pretrained: bool, size: int, arguments: dict[str, Any]) -> Any:
-    if name == "yolov3" and pretrained:
-        raise UserError(
-            "model.backbone=yolov3 needs its weights as a file. Get https://pjreddie.com/media/files/yolov3.weights "
-            "and add model.weights=yolov3.weights."
-        )
-    try:
-        if name == "yolov3":
-            return YOLOv3(**arguments)
-        return create_backbone(name, pretrained, size, features_only=True, **arguments)
-    except (TypeError, RuntimeError) as error:
-        raise UserError(f"model.backbone={name} gives no feature maps with these settings: {error}") from error

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from project.engine.backbones import Normalise
+from project.engine.backbones import Normalise, create_backbone
+from project.errors import UserError
 from project.tasks.grounding.anchors import PER_LEVEL, STRIDES, Anchors
 from project.tasks.grounding.context import ContextName, create_context
 from project.tasks.grounding.darknet import YOLOv3
@@ -137,6 +138,20 @@ class LBYLNet(nn.Module):
         """Each pair's likeliest box (N, 4), as xyxy in input pixels, and its probability (N,)."""
         boxes, scores = self.anchors.decode(self.answer(self.see(images), self.text(tokens)))
         return boxes[:, 0], scores[:, 0]
+
+
+def create_trunk(name: str, pretrained: bool, size: int, arguments: dict[str, Any]) -> Any:
+    if name == "yolov3" and pretrained:
+        raise UserError(
+            "model.backbone=yolov3 needs its weights as a file. Download yolov3.weights from Darknet's site, and add "
+            "model.weights=yolov3.weights."
+        )
+    try:
+        if name == "yolov3":
+            return YOLOv3(**arguments)
+        return create_backbone(name, pretrained, size, features_only=True, **arguments)
+    except (TypeError, RuntimeError) as error:
+        raise UserError(f"model.backbone={name} gives no feature maps with these settings: {error}") from error
 
 
 def _taps(backbone: Any) -> tuple[list[int], list[int]]:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageFont
 from torchvision.ops import nms
 from tqdm import tqdm
 
@@ -21,13 +20,13 @@ from project.data.threads import in_chunks
 from project.errors import UserError, some
 from project.files import PathLike
 from project.tasks.grounding.annotations import TABLE_ENDINGS, image_and_phrase, read_rows
+from project.tasks.grounding.drawing import COLOURS, outlined
 from project.tasks.grounding.letterbox import Letterbox
 from project.tasks.grounding.network import LBYLNet
 from project.tasks.grounding.words import Tokeniser, split_words, tidy
 
 log = logging.getLogger(__name__)
 
-COLOURS = ("#ff3b30", "#34c759", "#0a84ff", "#ffcc00", "#af52de", "#00c7be", "#ff9500", "#ff6ec7")
 _SAME_OBJECT = 0.5  # an IoU above this
 _CANDIDATES_PER_BOX = 50
 _DRAWN_SIDES = (512, 1600)
@@ -157,22 +156,6 @@ def ground(
                 picture = _drawn(shown, list(own.values()), shown.shape[1] / letterbox.width)
                 pictures.save_image(Path(draw).expanduser() / files[entry.name], picture)
     return [matches[place] for place in sorted(matches)]
-
-
-def outlined(image: np.ndarray, boxes: Sequence[tuple[Any, str, str]]) -> np.ndarray:
-    """Draw each (xyxy box, colour, label). A box without a label gets a thin line."""
-    picture = Image.fromarray(image)
-    pen, unit = ImageDraw.Draw(picture), max(1, round(max(image.shape) / 400))
-    font = ImageFont.load_default(8 + 5 * unit)
-    for box, colour, label in boxes:
-        pen.rectangle(tuple(box), outline=colour, width=unit + 1 + unit * bool(label))
-    for box, colour, label in boxes:
-        if label:
-            _, _, width, height = pen.textbbox((0, 0), label, font)
-            left, top = max(0, min(box[0], picture.width - width - 4)), max(0, box[1] - height - 2)
-            pen.rectangle((left, top, left + width + 4, top + height + 2), colour)
-            pen.text((left + 2, top), label, "black", font)
-    return np.asarray(picture)
 
 
 def _distinct(found: np.ndarray, letterbox: Letterbox, top_k: int) -> np.ndarray:

@@ -22,7 +22,7 @@ from project.tasks.grounding.pickles import read_pickle
 Dataset = Literal["refcoco", "refcoco+", "refcocog", "referit", "flickr"]
 
 # Each set's ways of splitting, the usual one first, with the name of each in the FAOA index.
-_SPLITS_BY = {
+_SPLITS_BY: dict[str, dict[str, str | None]] = {
     "refcoco": {"unc": "unc", "google": None},
     "refcoco+": {"unc": "unc+"},
     "refcocog": {"umd": "gref_umd", "google": "gref"},

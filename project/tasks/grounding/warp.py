@@ -1,7 +1,7 @@
 """LBYL-Net's affine warp, as an albumentations transform of a square `image` and its one xyxy `box`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import albumentations
@@ -37,7 +37,7 @@ class Warp(albumentations.BasicTransform):
         self.fill, self.whole_pixels = tuple(fill), whole_pixels
 
     @property
-    def targets(self) -> dict[str, Callable[..., Any]]:
+    def targets(self) -> dict[str, Any]:
         # The box is a target of its own, because `bboxes` would round it to float32 shares of the image.
         return {"image": self.apply, "box": self.apply_to_box}
 

@@ -25,7 +25,7 @@ _SIDE = re.compile(
 
 def tidy(phrase: str) -> str:
     """A phrase as typed, with single spaces and one spelling of each accent."""
-    return " ".join(unicodedata.normalize("NFC", phrase).split())
+    return " ".join(unicodedata.normalize("NFC", phrase).encode(errors="replace").decode().split())
 
 
 def mirrored(phrase: str) -> str:

@@ -106,13 +106,15 @@ def test_a_hugging_face_encoder_starts_pretrained_has_its_own_rate_and_is_carrie
     assert project.load("run").predict(image, "the red square")[0][2:] == model.predict(image, "The RED square")[0][2:]
 
 
-def test_a_warm_start_keeps_the_known_words_and_anchors_and_adds_new_words(trained, tmp_path):
+def test_a_warm_start_keeps_the_known_words_anchors_and_channel_order_and_adds_new_words(trained, tmp_path):
     before = project.load(trained)
-    model = project.build(*TINY, f"data.root={table(tmp_path / 'own')}", f"model.weights={trained}").model
+    model = project.build(
+        *TINY, f"data.root={table(tmp_path / 'own')}", f"model.weights={trained}", "model.bgr=true"
+    ).model
     known, words = before.facts["text"]["vocabulary"], model.facts["text"]["vocabulary"]
     assert words[: len(known)] == known and "kite" in words and "grass" not in words
     assert torch.equal(model.net.text.embedding.weight[: len(known)], before.net.text.embedding.weight)
-    assert model.facts["anchors"] == before.facts["anchors"]
+    assert model.facts["anchors"] == before.facts["anchors"] and model.net.bgr == before.net.bgr
 
 
 @pytest.mark.parametrize("backbone", ["test_resnet", "test_convnext", "test_vit"])

@@ -30,7 +30,12 @@ def full_size(context="p4"):
 
 
 def small(backbone, size=64, **settings):
-    facts = {"image_size": size, "anchors": PUBLISHED["coco"], "text": {"name": "lstm", "vocabulary": SPECIAL}}
+    facts = {
+        "bgr": False,
+        "image_size": size,
+        "anchors": PUBLISHED["coco"],
+        "text": {"name": "lstm", "vocabulary": SPECIAL},
+    }
     return Grounding(backbone, width=8, text_width=4, **settings).create(facts).net
 
 

@@ -10,6 +10,7 @@ from PIL import Image
 from torchvision.ops import box_iou
 
 import project
+from project.tasks.grounding.drawing import GREEN, RED, outlined
 from project.tasks.grounding.letterbox import Letterbox
 from project.tasks.grounding.words import PADDING
 from tests import support
@@ -34,6 +35,14 @@ def test_the_command_line_writes_a_line_per_pair_and_draws(trained):
         assert (boxes >= 0).all() and (boxes <= torch.tensor(2 * Image.open(row["image"]).size)).all()
         assert box_iou(boxes, boxes).nan_to_num().triu(1).max() < 0.51
     assert sorted(os.listdir("drawn")) == ["000_boxes.png", "000_boxes2.png", "001_boxes.png"]
+
+
+def test_labels_of_neighbouring_boxes_do_not_cover_each_other():
+    blank, box = np.zeros((200, 200, 3), np.uint8), np.array([50, 100, 52, 102])
+    alone = outlined(blank, [(box, RED, "a long label")])
+    both = outlined(blank, [(box, RED, "a long label"), (box + np.array([20, 0, 20, 0]), GREEN, "another")])
+    label = alone[:98].any(2)
+    assert label.sum() > 500 and np.array_equal(both[:98][label], alone[:98][label]) and both.sum() > alone.sum()
 
 
 def test_batched_answers_are_those_of_the_plain_network_in_the_images_own_pixels(trained):
