@@ -23,6 +23,7 @@ model:
 data:
   _target_: project.tasks.polygon.PolygonData
   batch_size: 24
+  val_batch_size: 128
   labels_path: null
   layer: null
   area: null

@@ -23,7 +23,6 @@ data:
   image_size: 64
   overlap: 16
   batch_size: 32
-  val_batch_size: 128
   augment: []
 
 optimizer:

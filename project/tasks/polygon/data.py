@@ -45,6 +45,7 @@ BandList = Annotated[list[Count], pydantic.Field(min_length=1, max_length=3)]
 class PolygonData(DataModule):
     """Rasters with vectors or masks, or COCO tiles, with or without `train/` and `val/`.
 
+    split: the split that is scored, or `all`.
     labels_path, layer: a label file or a folder of them, where the root leaves doubt; a GeoPackage's layer.
     area: a vector file of the region that is labelled. Nothing outside it is used.
     geometry: `polygons` or `lines`; by default what most labels are.
@@ -60,7 +61,10 @@ class PolygonData(DataModule):
     whole_pixels: round vertices to pixel indices and trace masks through them, as the original does.
     """
 
+    of_root = ("labels_path", "layer", "area")
+
     batch_size: Count = 24
+    val_batch_size: Count | None = 128
     labels_path: PathLike | None = None
     layer: str | None = None
     area: PathLike | None = None
@@ -159,7 +163,7 @@ class PolygonData(DataModule):
             *(self.image_size, self.overlap, self.geometry, self.resolution, values, plain(self.bands)),
             *(self.simplify, self.whole_pixels, self.hold_out, look),
         )
-        split = "val" if self.split in ("train", "test") else self.split
+        split = "val" if self.split in ("train", "test", "all") else self.split
         choices = (self.layer, self.val_pattern, self.mosaic, self.exif, split)
         identity = (str(root), str(labels_path), str(area), choices, asdict(cutter))
         survey = Survey(listing, labels or None, area, *choices)
@@ -183,19 +187,22 @@ class PolygonData(DataModule):
             pool = np.flatnonzero(splits == "train")
             units, places = np.unique(unit[pool], return_inverse=True)
             if self.hold_out == "first":
-                held = np.arange(len(units)) < max(int(self.val_fraction * len(units)), len(units) > 1)
+                held = np.arange(len(units)) < max(
+                    int(self.val_fraction * len(units)), len(units) > 1 and self.val_fraction > 0
+                )
             else:
                 labelled = np.bincount(places, table["vertices"].to_numpy()[pool]) > 0
                 held = seeding.hold_out(len(units), self.val_fraction, self.seed, labelled)
             splits[pool[held[places]]] = "val"
             self.records["split.json"] = {"held_out": list(self._described(table, pool[held[places]]))}
         scored = "test" if self.split == "val" and "val" not in splits else self.split
-        for name in {scored, "train"} if training else {scored}:
+        names = {*splits, *(split or "train" for split in damaged)} if scored == "all" else {scored}
+        for name in sorted(names | {"train"} if training else names):
             bad = [len(table) + place for place, split in enumerate(damaged) if (split or "train") == name]
             # A tile stands in for each sound file, so that the share of damaged ones is a share of files.
             sound = sum(entry["files"] for entry in self.scenes if (entry["split"] or "train") == name)
             pack.usable(np.array([*range(min(sound, len(table))), *bad], int), name == "train", self.problems)
-        return np.flatnonzero(splits == "train"), np.flatnonzero(splits == scored)
+        return np.flatnonzero(splits == "train"), np.flatnonzero(np.isin(splits, list(names)))
 
     def _described(self, table: pa.Table, rows: np.ndarray) -> Iterator[dict[str, Any]]:
         """The scene and bounds of each unit that `rows` are in."""

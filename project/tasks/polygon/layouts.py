@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+import shapely
+
 from project.data.folders import split_names
 from project.data.inputs import Input
 from project.data.scan import Listing, ending, no_files
@@ -106,7 +108,7 @@ class Survey:
         for path in images:
             by_name[path.name].append(path)
         for file in files:
-            by_split[self._split(file, set(re.findall("[a-z]+", f"{file.stem}".lower())))].append(file)
+            by_split[self._split(file, set(re.findall("[a-z]+", file.stem.lower())))].append(file)
         scenes = []
         for split, rivals in by_split.items():
             chosen = [file for file in rivals if file.name == "annotation.json"] or rivals
@@ -122,24 +124,24 @@ class Survey:
         return scenes
 
     def _by_folder(self, images: list[Path], vectors: list[Path], masks: list[Path]) -> list[Scene]:
-        scenes, read = [], {}
+        scenes = []
         for split in sorted(set(map(self._split, images))):
             own = [path for path in images if self._split(path) == split]
             files, mask_files = ([p for p in paths if self._split(p) == split] for paths in (vectors, masks))
             files = files or [path for path in vectors if not self._split(path)]
             pairs, mask_pairs = _pairs(own, files), _pairs(own, mask_files or masks * bool(self.labels))
-            if len(files) > 1 and 2 * len(pairs) < min(len(files), len(own) + 1) + 1 and not self.labels:
+            if len(files) > 1 and 2 * len(pairs) <= min(len(files), len(own) + 1) and not self.labels:
                 raise UserError(f"Several files could hold the labels: {some(files)}. Name one with data.labels_path.")
             if len(files) == 1 and len(own) > 1:
                 pairs = {}
             labelled = list(pairs) if pairs else own if files else list(mask_pairs)
-            if left := sorted(set(own) - set(labelled)):
+            left = sorted(set(own) - set(labelled))
+            if left and (labelled or split != "test"):  # a test set often comes without its labels
                 self.notes.append(f"{len(left):,} images have no label file, and are left out: {some(left, 3)}")
             rasters = self._open(split, labelled)
-            for path, mask in self._open(split, [mask_pairs[p] for p in rasters if p in mask_pairs]).items():
-                read[path] = mask
+            opened = self._open(split, [mask_pairs[path] for path in rasters if path in mask_pairs])
             for path, raster in list(rasters.items()):
-                raster.mask = _fitting(read.get(mask_pairs.get(path)), raster, needed=not files)
+                raster.mask = _fitting(opened.get(mask_pairs.get(path, path)), raster, needed=not files)
                 if not files and raster.mask is None:
                     del rasters[path]
             scenes += self._grouped(split, rasters, files, pairs)
@@ -155,6 +157,13 @@ class Survey:
             raise UserError(
                 f"{some(unplaced, 2)} has no georeference, so {shared.name} cannot be placed on it. Use GeoTIFFs, or "
                 "give each image a label file of its own name, in pixels."
+            )
+        masked = any(raster.mask for raster in rasters.values())
+        # Centre lines beside road masks are the better labels. Polygons may as well be the labelled region.
+        if shared and masked and not self.labels and (shapely.get_dimensions(shared.shapes) == 2).any():
+            raise UserError(
+                f"Both {shared.name} and the masks could be the labels. Name them with data.labels_path or, if that "
+                "file is the labelled region, give it as data.area."
             )
         scenes = []
         for name in sorted({self._held(split, path) for path in rasters}):

@@ -14,8 +14,9 @@ import torch
 
 from project.data import pictures
 from project.data.inputs import Input
-from project.data.samples import Batch
+from project.data.samples import Batch, stack
 from project.data.tables import write_table
+from project.data.threads import stream_map
 from project.engine.arguments import Amount, Count, Positive, Share, checked
 from project.engine.backbones import Normalise, create_backbone
 from project.engine.checkpoint import read_state
@@ -26,7 +27,7 @@ from project.errors import UserError
 from project.files import PathLike
 from project.tasks.polygon import metrics, writing
 from project.tasks.polygon.data import BandList, PolygonData
-from project.tasks.polygon.decoding import decode
+from project.tasks.polygon.decoding import Decoded, decode
 from project.tasks.polygon.graphs import graphs
 from project.tasks.polygon.loss import link_loss, sinkhorn, token_loss
 from project.tasks.polygon.mosaic import Look, Mosaic
@@ -34,7 +35,7 @@ from project.tasks.polygon.network import Decoder, Pix2Poly, SmallTrunk
 from project.tasks.polygon.original import renamed
 from project.tasks.polygon.predict import Mapped, Mapper, Outlines, large_enough, open_scenes
 from project.tasks.polygon.rasters import open_raster
-from project.tasks.polygon.shapes import draw, moved, shift, zoom
+from project.tasks.polygon.shapes import Shapes, draw, moved, shift, zoom
 from project.tasks.polygon.tokens import Found, Vocabulary
 
 log = logging.getLogger(__name__)
@@ -134,13 +135,15 @@ class Polygon(Task):
 
     def measure(self, batch: Batch) -> Rows:
         size, geometry = self.facts["image_size"], self.facts["geometry"]
-        tiles = [tile.found(self.net.vocabulary, geometry) for tile in decode(self.net, batch["image"])]
-        tiles = [large_enough(found, self.settings.min_area) for found in tiles]
-        pairs = list(zip(tiles, batch["shapes"], strict=True))
-        rows = {"found": tiles, "measures": [metrics.measure_tile(*pair, size, geometry) for pair in pairs]}
-        if self.settings.scoring == "published" and geometry == "polygons":
-            rows["published"] = [metrics.measure_tile(*pair, size, geometry, published=True) for pair in pairs]
-        return rows
+
+        def measured(pair: tuple[Decoded, Shapes]) -> dict[str, Any]:
+            found = large_enough(pair[0].found(self.net.vocabulary, geometry), self.settings.min_area)
+            row = {"found": found, "measures": metrics.measure_tile(found, pair[1], size, geometry)}
+            if self.settings.scoring == "published" and geometry == "polygons":
+                row["published"] = metrics.measure_tile(found, pair[1], size, geometry, published=True)
+            return row
+
+        return stack(list(stream_map(measured, zip(decode(self.net, batch["image"]), batch["shapes"], strict=True), 4)))
 
     def score(self, rows: Rows) -> dict[str, float]:
         scores = metrics.summarise(rows["measures"])
@@ -222,7 +225,7 @@ class Polygon(Task):
         resolution: metres per pixel of inputs that have no CRS (default: as in training)
         bands: the bands for red, green and blue, as in 3,2,1 (default: as in training)
         min_confidence: leave out shapes below this
-        batch_size: tiles decoded at once (default: 256 on a GPU, 16 on a CPU)
+        batch_size: tiles decoded at once (default: up to 512 on a GPU, 16 on a CPU)
         """
         ending, geometry, counts = output.suffix.lower(), self.facts["geometry"], Counter[str]()
         try:

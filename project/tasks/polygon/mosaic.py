@@ -48,7 +48,8 @@ class Look:
                 f"{raster.entry.name} has {ground.max():.3g} m per pixel, over {_MOST_ENLARGEMENT} times the "
                 f"{min(self.resolution):.3g} m that the model works at. Use finer imagery, or check the file's CRS."
             )
-        whole = np.full(2, max(scale.mean().round(), 1))  # keeps the two grids in step, and so the image sharp
+        # A whole ratio keeps the two grids in step, and so the image sharp.
+        whole = np.full(2, scale.mean().round() if scale.mean() > 1 else 1 / (1 / scale.mean()).round())
         return whole if np.abs(scale / whole - 1).max() < _SAME_SCALE else scale
 
 

@@ -24,8 +24,9 @@ from project.tasks.polygon.tokens import Found
 
 log = logging.getLogger(__name__)
 
-_BATCH = {"cpu": 16, "cuda": 256}
-_FEATURES_AT_ONCE = 10_000
+_CPU_BATCH, _GPU_BATCH = 16, 512  # on a GPU, a token costs about the same for any number of tiles
+_GPU_BYTES_PER_TILE = 40 << 20
+_FEATURES_AT_ONCE = 2000
 
 # A scene, and its shapes in its own pixels, a part at a time. Use them up before asking for the next scene.
 Mapped = tuple[Mosaic, Iterator[Found]]
@@ -67,8 +68,8 @@ def open_scenes(
         look = replace(look, shrink=float(np.mean(look.resolution or 0)) / resolution)
     elif look.resolution and (plain := next((raster for raster in rasters if raster.crs is None), None)):
         log.info(
-            f"{plain.entry.name} has no CRS, so it is taken to have the model's {np.mean(look.resolution):.3g} m per "
-            "pixel. If it has not, give its own with --resolution."
+            f"The input {plain.entry.name} has no CRS, so it is taken to have the model's "
+            f"{np.mean(look.resolution):.3g} m per pixel. If it has not, give its own with --resolution."
         )
     if look.values != "scene" and len(sample := value_sample(rasters, look.bands)):
         low, high = np.array(look.values or [[np.inf, -np.inf]]).T
@@ -109,7 +110,9 @@ class Mapper:
 
     def _decoded(self, mosaics: list[Mosaic]) -> Iterator[tuple[Mosaic, int, int, Found]]:
         size, device = self.net.vocabulary.size, self.net.dustbin.device
-        batch = self.batch_size or _BATCH.get(device.type, _BATCH["cpu"])
+        batch = self.batch_size or _CPU_BATCH
+        if device.type == "cuda" and not self.batch_size:
+            batch = min(_GPU_BATCH, torch.cuda.get_device_properties(device).total_memory // _GPU_BYTES_PER_TILE)
         starts = list(map(self._starts, mosaics))
         places = ((mosaic, x, y) for mosaic, (xs, ys) in zip(mosaics, starts, strict=True) for y in ys for x in xs)
         windows = stream_map(lambda place: (*place, place[0].read(*place[1:], size, size)), places, 8)

@@ -14,6 +14,7 @@ Geometry = Literal["polygons", "lines"]
 Shapes = np.ndarray  # of shapely geometries
 
 DIMENSION = {"polygons": 2, "lines": 1}
+_FIRST_MULTIPLE = int(shapely.GeometryType.MULTIPOINT)
 _SPECK = 1.0  # pixels of area or length
 _SMALLEST_HOLE, _SMALLEST_SIDE = 10, 5
 
@@ -40,13 +41,21 @@ def as_shapes(shapes: Iterable[Any]) -> Shapes:
 
 def parts(shapes: Any, geometry: Geometry) -> Shapes:
     """The single, valid polygons or lines in `shapes`, in order. Anything else in them is dropped."""
+    return owned_parts(shapes, geometry)[0]
+
+
+def owned_parts(shapes: Any, geometry: Geometry) -> tuple[Shapes, np.ndarray]:
+    """As `parts`, with the place in `shapes` that each came from."""
     shapes = np.array(shapes, object, ndmin=1)
+    owners = np.arange(len(shapes))
     broken = ~shapely.is_valid(shapes)
     if broken.any():
         shapes[broken] = shapely.make_valid(shapes[broken], method="structure", keep_collapsed=False)
-    while (shapely.get_type_id(shapes) >= shapely.GeometryType.MULTIPOINT).any():
-        shapes = shapely.get_parts(shapes)
-    return shapes[(shapely.get_dimensions(shapes) == DIMENSION[geometry]) & ~shapely.is_empty(shapes)]
+    while (shapely.get_type_id(shapes) >= _FIRST_MULTIPLE).any():
+        shapes, places = shapely.get_parts(shapes, return_index=True)
+        owners = owners[places]
+    kept = (shapely.get_dimensions(shapes) == DIMENSION[geometry]) & ~shapely.is_empty(shapes)
+    return shapes[kept], owners[kept]
 
 
 def extent(shapes: Any, geometry: Geometry) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import shapely
 
-from project.tasks.polygon.shapes import Geometry, extent, moved, parts, paths, shift
+from project.tasks.polygon.shapes import Geometry, as_shapes, extent, moved, owned_parts, parts, paths, shift
 from project.tasks.polygon.tokens import Found
 
 _SAME = 0.3  # the IoU, within an overlap, of two views of one building
@@ -21,7 +21,11 @@ _WHOLE = 0.8  # the share of the joined pieces that one tile's view must cover t
 
 @dataclass(eq=False)
 class _Piece:
+    """A shape as one tile saw it. `own` is its part in that tile's cell, and `uncut` says it is clear of the edge."""
+
     shape: Any
+    own: Any
+    uncut: bool
     confidence: float
     place: tuple[int, int]  # column, row
     group: list["_Piece"] = field(default_factory=list)
@@ -37,6 +41,7 @@ class Stitcher:
         self.seams = [
             [a[0] - size, *((p + q + size) / 2 for p, q in itertools.pairwise(a)), a[-1] + 2 * size] for a in (xs, ys)
         ]
+        self._on_seam = list(map(set, self.seams))
         self.reach = max(size / 20, 2 * step)  # how far two tiles may disagree on where an edge meets a seam
 
     def stitch(self, tiles: Iterable[tuple[int, int, Found]]) -> Iterator[tuple[Any, float]]:
@@ -54,25 +59,21 @@ class Stitcher:
             above = current
         yield from self._finish(above, None)
 
-    def _tile(self, place: tuple[int, int]) -> Any:
-        x, y = (starts[index] for starts, index in zip(self.starts, place, strict=True))
-        return shapely.box(x, y, x + self.size, y + self.size)
-
-    def _cell(self, place: tuple[int, int]) -> Any:
-        (left, right), (top, bottom) = (seams[i : i + 2] for seams, i in zip(self.seams, place, strict=True))
-        return shapely.box(left, top, right, bottom)
+    def _corner(self, place: tuple[int, int]) -> np.ndarray:
+        return np.array([starts[index] for starts, index in zip(self.starts, place, strict=True)])
 
     def _pieces(self, found: Found, place: tuple[int, int]) -> list[_Piece]:
-        shapes, cell = moved(found.shapes, shift(*self._tile(place).bounds[:2])), self._cell(place)
-        pieces = []
-        for shape, confidence, near in zip(
-            shapes, found.confidence, shapely.dwithin(shapes, cell, self.step), strict=True
-        ):
-            if near and self.geometry == "lines":
-                inside = parts(shapely.line_merge(shape.intersection(cell), directed=True), "lines")
-                pieces += [_Piece(line, confidence, place) for line in inside]
-            elif near:
-                pieces.append(_Piece(shape, confidence, place))
+        if not len(found.shapes):
+            return []
+        (left, right), (top, bottom) = (seams[i : i + 2] for seams, i in zip(self.seams, place, strict=True))
+        shapes, bounds = moved(found.shapes, shift(*self._corner(place))), shapely.bounds(found.shapes)
+        uncut = ((bounds > self.step) & (bounds < self.size - self.step)).all(1)
+        own, owners = shapely.intersection(shapes, shapely.box(left, top, right, bottom)), np.arange(len(shapes))
+        if self.geometry == "lines":
+            own, owners = owned_parts(shapely.line_merge(own, directed=True), "lines")
+            shapes = own
+        columns = zip(shapes, own, uncut[owners], found.confidence[owners].tolist(), strict=True)
+        pieces = [_Piece(*column, place) for column in columns]
         for piece in pieces:
             piece.group.append(piece)
         return pieces
@@ -91,29 +92,24 @@ class Stitcher:
                     piece.group = large
 
     def _same_ground(self, earlier: list[_Piece], later: list[_Piece], axis: int, seam: float) -> list[list[_Piece]]:
-        overlap = self._tile(earlier[0].place).intersection(self._tile(later[0].place))
+        overlap = shapely.box(*self._corner(later[0].place), *self._corner(earlier[0].place) + self.size)
 
         def at_seam(shapes: Any) -> np.ndarray:
             bounds = shapely.bounds(shapes)
             return (bounds[..., axis] <= seam + self.step) & (bounds[..., axis + 2] >= seam - self.step)
 
         # Part by part, because the arms of one building can be apart in one tile and joined in the next.
-        ours, theirs = (
-            [
-                (piece, part)
-                for piece in pieces
-                if at_seam(piece.shape)
-                for part in parts(piece.shape.intersection(overlap), "polygons")
-                if at_seam(part)
-            ]
-            for pieces in (earlier, later)
-        )
-        if not ours or not theirs:
-            return []
-        a, b = np.array([part for _, part in ours])[:, None], np.array([part for _, part in theirs])
+        pieces = earlier + later
+        shapes = as_shapes(piece.shape for piece in pieces)
+        near = np.flatnonzero(at_seam(shapes))
+        shapes, owners = owned_parts(shapely.intersection(shapes[near], overlap), "polygons")
+        kept = at_seam(shapes)
+        shapes, owners = shapes[kept], near[owners[kept]]
+        split = np.searchsorted(owners, len(earlier))
+        a, b = shapes[:split, None], shapes[split:]
         shared = shapely.area(shapely.intersection(a, b))
         iou = shared / (shapely.area(a) + shapely.area(b) - shared)
-        return [[ours[i][0], theirs[j][0]] for i, j in _best_pairs(iou - _SAME)]
+        return [[pieces[owners[i]], pieces[owners[split + j]]] for i, j in _best_pairs(iou - _SAME)]
 
     def _meeting_ends(self, earlier: list[_Piece], later: list[_Piece], axis: int, seam: float) -> list[list[_Piece]]:
         """Pair the ends that lie close together on the seam, and move each pair to its middle."""
@@ -138,29 +134,25 @@ class Stitcher:
                 group.clear()  # its pieces point back at it, so it would otherwise wait for the collector
 
     def _joined(self, group: list[_Piece]) -> Iterator[tuple[Any, float]]:
-        shapes = [piece.shape for piece in group]
-        own = shapely.intersection(shapes, [self._cell(piece.place) for piece in group])
-        weights = extent(own, self.geometry)
-        if not weights.sum():
+        weights = extent(as_shapes(piece.own for piece in group), self.geometry).tolist()
+        if not sum(weights):
             return
+        confidence = sum(piece.confidence * weight for piece, weight in zip(group, weights, strict=True)) / sum(weights)
         if self.geometry == "lines":
-            joined = shapely.line_merge(shapely.MultiLineString(shapes))
-            joined = joined.simplify(self.step) if len(group) > 1 else joined
+            joined = shapely.line_merge(shapely.MultiLineString([piece.shape for piece in group]))
+            shapes = list(parts(joined.simplify(self.step) if len(group) > 1 else joined, "lines"))
         else:
-            joined = self._polygon(group, parts(own, "polygons"), weights)
-        confidence = float(np.average([piece.confidence for piece in group], weights=weights))
-        for shape in parts(joined, self.geometry):
-            if self.geometry == "lines" or shape.area > self.min_area:
-                yield shape, confidence
+            shapes = [shape for shape in self._polygons(group, weights) if shape.area > self.min_area]
+        yield from ((shape, confidence) for shape in shapes)
 
-    def _polygon(self, group: list[_Piece], own: np.ndarray, areas: np.ndarray) -> Any:
-        if len(group) == 1:  # the tile next door saw nothing like it, so the one that has most of it decides
-            return group[0].shape if 2 * areas[0] >= group[0].shape.area else []
-        union = shapely.union_all(own)
-        for piece in (group[place] for place in np.argsort(-areas, kind="stable")):
-            uncut = self._tile(piece.place).exterior.distance(piece.shape) > self.step
-            if uncut and piece.shape.intersection(union).area >= _WHOLE * union.area:
-                return piece.shape
+    def _polygons(self, group: list[_Piece], areas: list[float]) -> Iterable[Any]:
+        if len(group) == 1:  # no other tile saw its like, so it counts if most of it is this tile's
+            return [group[0].shape] * (2 * areas[0] >= group[0].shape.area)
+        own = as_shapes(piece.own for piece in group)
+        for _, piece in sorted(zip(areas, group, strict=True), key=lambda pair: -pair[0]):
+            if piece.uncut and shapely.area(shapely.intersection(own, piece.shape)).sum() >= _WHOLE * sum(areas):
+                return [piece.shape]
+        union = shapely.union_all(parts(own, "polygons"))
         rings = ([self._without_jogs(ring) for ring in paths(part)] for part in parts(union, "polygons"))
         smooth = parts([shapely.Polygon(exterior, holes) for exterior, *holes in rings], "polygons")
         return shapely.simplify(smooth, self.step * 0.75)
@@ -168,8 +160,8 @@ class Stitcher:
     def _without_jogs(self, ring: np.ndarray) -> np.ndarray:
         """Where an edge crosses a seam, the two tiles leave a short step along it. Its ends move to its middle."""
         following = np.roll(ring, -1, 0)
-        along = [np.isin(ring[:, axis], self.seams[axis]) & (ring[:, axis] == following[:, axis]) for axis in (0, 1)]
-        jogs = np.flatnonzero((along[0] | along[1]) & (np.hypot(*(following - ring).T) < self.reach))
+        on_seam = np.array([(x in self._on_seam[0], y in self._on_seam[1]) for x, y in ring.tolist()])
+        jogs = np.flatnonzero((on_seam & (ring == following)).any(1) & (np.hypot(*(following - ring).T) < self.reach))
         ring = ring.copy()
         ring[jogs] = ring[(jogs + 1) % len(ring)] = (ring[jogs] + following[jogs]) / 2
         return ring

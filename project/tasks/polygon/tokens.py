@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import shapely
 
-from project.tasks.polygon.shapes import Geometry, Shapes, as_shapes, parts, paths
+from project.tasks.polygon.shapes import Geometry, Shapes, as_shapes, owned_parts, paths
 
 _INSIDE = 0.9  # the share of a hole that must lie in its exterior
 
@@ -100,8 +100,8 @@ class Vocabulary:
         else:
             rings = [ring for ring in rings if len(ring) > 2]
             owned = [(shape, rings[place]) for place, shape in nest([points[ring] for ring in rings], True).items()]
-        found = [(part, confidence[ring].mean()) for shape, ring in owned for part in parts(shape, geometry)]
-        return Found(as_shapes(shape for shape, _ in found), np.array([score for _, score in found], float))
+        shapes, owners = owned_parts([shape for shape, _ in owned], geometry)
+        return Found(shapes, np.array([confidence[ring].sum() / len(ring) for _, ring in owned], float)[owners])
 
 
 def _from_top_left(ring: list[list[int]], closed: bool) -> list[list[int]]:

@@ -68,10 +68,14 @@ def read_json(path: Path) -> Any:
 
 
 def read_vectors(paths: Sequence[Path], layer: str | None = None) -> Vectors:
-    """The shapes of one file or several, without their heights."""
+    """The shapes of one file or several, without their heights and without repeats."""
     files = [_geojson(path) if ending(path.name).endswith("json") else _ogr(path, layer) for path in paths]
+    for file in files:
+        if not np.isfinite(shapely.get_coordinates(file.shapes)).all():
+            raise UserError(f"{file.name} has a coordinate that is not a finite number. Export it again.")
     crs = next((file.crs for file in files if len(file.shapes)), None)
-    return Vectors(some(paths, 2), shapely.force_2d(np.concatenate([file.to(crs) for file in files])), crs)
+    shapes = shapely.force_2d(np.concatenate([file.to(crs) for file in files]))
+    return Vectors(some(paths, 2), as_shapes(dict(zip(shapely.to_wkb(shapes), shapes, strict=True)).values()), crs)
 
 
 def _geojson(path: Path) -> Vectors:

@@ -104,6 +104,7 @@ def test_blocks_keep_training_and_validation_tiles_apart():
     assert train.intersection(val).area == 0 and train.area + val.area == 400 * 300
     held = shapely.union_all([shapely.box(*unit["bounds"]) for unit in data.records["split.json"]["held_out"]])
     assert held.equals(moved(val, grid()))
+    assert len(read("root", split="all").validation) == len(data.training) + len(data.validation)
 
 
 def test_area_limits_the_work_and_bare_stretches_are_reported(messages):
@@ -125,7 +126,7 @@ def test_holes_and_parts_survive():
     court = shapely.box(4, 4, 30, 30) - shapely.box(12, 12, 22, 22)
     feature = shapely.MultiPolygon([court, shapely.box(34, 34, 44, 44)])
     write_raster("root/one.tif", painted([feature], 48, 48))
-    write_labels("root/one.geojson", as_shapes([feature]))
+    write_labels("root/one.geojson", as_shapes([feature, feature]))
     shapes = read("root", resolution="native").training.shapes(0)
     assert vertex_count(shapes) == 12 and maps.iou(shapes, feature) > 0.9999
 
@@ -148,6 +149,15 @@ def test_inria_as_downloaded():
     data = read("root")
     assert scenes_of(data, data.validation) == ["austin1", "tyrol-w5"] and agreement(data.training) > 0.97
     assert scenes_of(data, data.training) == ["austin6", "tyrol-w15"]
+
+
+def test_a_region_beside_masks_is_not_taken_for_labels():
+    write_raster("root/town.tif", PIXELS)
+    save("root/town_mask.png", (PIXELS[..., 0] > 130).astype(np.uint8))
+    write_labels("root/region.geojson", as_shapes([shapely.box(0, 0, 100, 100)]))
+    with pytest.raises(UserError, match=r"Both.*region.geojson.*data.area"):
+        read("root")
+    assert agreement(read("root", area="region.geojson").training) > 0.97
 
 
 def test_whu_as_downloaded():

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import shapely
@@ -11,7 +13,7 @@ from tests.tasks.polygon.maps import iou, restitched, town
 def terraces(rng):
     """Slanted rows of houses that share their walls."""
     walls = np.cumsum(rng.uniform(12, 40, 5)) - 5
-    houses = [shapely.box(a, y, b, y + 25) for y in (5, 30, 90, 115) for a, b in zip(walls, walls[1:], strict=False)]
+    houses = [shapely.box(a, y, b, y + 25) for y in (5, 30, 90, 115) for a, b in itertools.pairwise(walls)]
     angle = rng.uniform(0, 90)
     return moved(as_shapes(shapely.affinity.rotate(h, angle, (80, 80)) for h in houses), shift(*rng.uniform(50, 70, 2)))
 
