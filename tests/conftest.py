@@ -10,6 +10,8 @@ from tests import support
 # One thread each, because tests run side by side and fork, which OpenMP's threads do not survive.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# Autograd counts devices once. After a trace it would count pretend GPUs, start threads for them and refuse to fork.
+torch.ones(1, requires_grad=True).backward()
 
 
 @pytest.fixture(scope="session", autouse=True)

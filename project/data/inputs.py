@@ -2,16 +2,18 @@
 
 import logging
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
+from tqdm import tqdm
 
 from project.data.decode import read_image, to_rgb
 from project.data.scan import IMAGE_ENDINGS, no_files, scan
-from project.data.threads import stream_map
+from project.data.threads import in_chunks, stream_map
 from project.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -87,3 +89,12 @@ def read_inputs(
             raise result
     if failure and not succeeded:
         raise UserError(f"None of the inputs can be read. {failure}")
+
+
+def in_batches(
+    views: Iterable[tuple[R, np.ndarray]], size: int, device: torch.device
+) -> Iterator[tuple[Sequence[R], torch.Tensor]]:
+    """Group (tag, uint8 image) pairs into tags and tensors (N, 3, H, W) on `device`, with a progress bar."""
+    for chunk in in_chunks(tqdm(views, unit="image", leave=False, delay=2, disable=None), size):
+        tags, images = zip(*chunk, strict=True)
+        yield tags, torch.from_numpy(np.stack(images)).to(device).permute(0, 3, 1, 2)

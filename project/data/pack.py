@@ -3,6 +3,7 @@
 import logging
 import mmap
 import os
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +79,11 @@ class Pack:
         """The distinct groups (for files, their folders) in order of appearance, and each row's place among them."""
         encoded = self._index["group"].combine_chunks().dictionary_encode()
         return [os.fsdecode(group) for group in encoded.dictionary.to_pylist()], encoded.indices.to_numpy()
+
+    def keys(self) -> np.ndarray:
+        """A number per row that follows its name and length, and so stays when the folder moves or others change."""
+        names = (name.as_py() for name in self._index["name"])
+        return np.fromiter(map(zlib.crc32, names), np.int64, len(self)) << 31 | self._length % 2**31
 
     def encoded(self, row: int) -> np.ndarray:
         """The file's bytes, as a read-only array."""

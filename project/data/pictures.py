@@ -25,11 +25,15 @@ def fitted(image: np.ndarray, side: int = 128) -> np.ndarray:
     return np.asarray(Image.fromarray(image).resize(size, Image.Resampling.NEAREST if scale > 1 else None))
 
 
+def label(text: str, size: tuple[int, int], colour: tuple[int, int, int] = (255, 255, 255)) -> np.ndarray:
+    """One line of text on a ground of `size` (width, height)."""
+    ground = Image.new("RGB", size, colour)
+    ImageDraw.Draw(ground).text((2, (size[1] - _CAPTION) // 2 + 1), text[:200], "black", ImageFont.load_default(12))
+    return np.asarray(ground)
+
+
 def captioned(image: np.ndarray, *lines: str) -> np.ndarray:
-    strip = Image.new("RGB", (image.shape[1], _CAPTION * len(lines)), "white")
-    for number, line in enumerate(lines):
-        ImageDraw.Draw(strip).text((2, _CAPTION * number + 1), line[:200], "black", ImageFont.load_default(12))
-    return np.concatenate([image, np.asarray(strip)])
+    return np.concatenate([image, *(label(line, (image.shape[1], _CAPTION)) for line in lines)])
 
 
 def grid(rows: Sequence[Sequence[np.ndarray]]) -> np.ndarray:

@@ -59,9 +59,17 @@ def existing_folder(path: PathLike, key: str = "data.root") -> Path:
     return folder
 
 
+def subfolders(root: Path) -> list[str]:
+    """The names of the folders in `root` that a scan would enter."""
+    names = (entry.name for entry in os.scandir(root) if entry.is_dir())
+    return sorted(
+        name for name in names if name[0] != "." and name not in _LITTER and not (root / name / RUN_MARKER).exists()
+    )
+
+
 def subfolder(root: Path, *names: str) -> Path | None:
     """The first of `names` that is a folder in `root`, in any letter case."""
-    present = {entry.name.lower(): entry.name for entry in os.scandir(root) if entry.is_dir()}
+    present = {name.lower(): name for name in subfolders(root)}
     return next((root / present[name.lower()] for name in names if name.lower() in present), None)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import timm
 import torch
+from timm.models import PretrainedCfg
 from torch import nn
 
 from project.errors import UserError, suggest
@@ -34,20 +35,25 @@ class Normalise(nn.Module):
         return ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
 
 
+def published_settings(name: str) -> PretrainedCfg:
+    """What timm knows of a network's published weights."""
+    if not timm.is_model(name) or ":" in name:
+        raise UserError(f"model.backbone: timm has no model {name}.{suggest(name, timm.list_models())}")
+    try:
+        return timm.get_pretrained_cfg(name) or PretrainedCfg()
+    except RuntimeError as error:
+        known = ", ".join(timm.list_pretrained(name.partition(".")[0] + ".*")) or "none"
+        raise UserError(f"model.backbone: timm has no weights {name}. For this network it has: {known}.") from error
+
+
 def create_backbone(
     name: str, pretrained: bool = False, image_size: Any = None, small_stem: bool = False, **arguments: Any
 ) -> Any:
     """Create a timm model. `image_size` reaches those that are built for one size, and `arguments` all of them."""
-    if not timm.is_model(name) or ":" in name:
-        raise UserError(f"model.backbone: timm has no model {name}.{suggest(name, timm.list_models())}")
-    try:
-        published = timm.get_pretrained_cfg(name)
-    except RuntimeError as error:
-        known = ", ".join(timm.list_pretrained(name.partition(".")[0] + ".*")) or "none"
-        raise UserError(f"model.backbone: timm has no weights {name}. For this network it has: {known}.") from error
-    if pretrained and not (published and published.has_weights):
+    published = published_settings(name)
+    if pretrained and not published.has_weights:
         raise UserError(f"timm has no pretrained weights for {name}. Choose another backbone, or model.weights=null.")
-    if image_size and published and published.fixed_input_size:
+    if image_size and published.fixed_input_size:
         arguments = {"img_size": image_size} | arguments
     try:
         backbone = timm.create_model(name, pretrained=pretrained, **arguments)

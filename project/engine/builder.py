@@ -90,6 +90,8 @@ def _restore(config: Config) -> Task:
         inherited = compose("train", [recipe, "data.root=."])["data"] | {"root": None}
     else:
         inherited = data["arguments"] | {"_target_": data["class"], "workers": None, "cache_gb": None}
+    if "root" in config["data"] and os.path.abspath(config["data"]["root"] or "") != inherited["root"]:
+        inherited |= dict.fromkeys(locate(inherited["_target_"], DataModule).of_root)
     config.update(task=task, data=inherited | config["data"], model=model.arguments)
     return model
 

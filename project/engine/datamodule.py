@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import psutil
@@ -40,6 +40,8 @@ class DataModule(LightningDataModule):
     cache_gb: memory per process for decoded images; by default a quarter of the machine's, shared out.
     exif: whether photos are turned upright.
     """
+
+    of_root: ClassVar[tuple[str, ...]] = ()  # keys that describe one root, so that scoring another resets them to None
 
     root: PathLike | None = None
     _: KW_ONLY
@@ -95,7 +97,8 @@ class DataModule(LightningDataModule):
 
     def fetch(self, samples: Samples, indices: Sequence[int] | np.ndarray) -> Batch:
         """One batch of chosen samples on the device, as validation sees them."""
-        return next(iter(Loader(samples, lambda: [self._request(np.asarray(indices, np.int64))], 1, workers=0)))
+        request = replace(self._request(np.asarray(indices, np.int64)), compiled=False)
+        return next(iter(Loader(samples, lambda: [request], 1, workers=0)))
 
     @property
     def arguments(self) -> dict[str, Any]:

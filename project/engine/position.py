@@ -50,6 +50,7 @@ class Position:
             del loop.reset
             loop.reset()
             loop.max_steps = max_steps
+            trainer.lightning_module.total_steps = int(trainer.estimated_stepping_batches)  # type: ignore[assignment]
             _set(loop.batch_progress.current, batch)
             loop.batch_progress.is_last_batch = self.ends_epoch
             if not self.validated and loop._should_check_val_fx(trainer.fit_loop._data_fetcher):  # type: ignore[arg-type]

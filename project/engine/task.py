@@ -170,7 +170,20 @@ class Task(LoopModule):
             self.position = Position()
             self.trained_on = {"class": class_path(type(data)), "arguments": data.arguments, "size": len(data.training)}
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        # Forked ranks hand back only this, to a module that has never seen the data, so the facts travel with it.
+        state = super().state_dict(*args, **kwargs)
+        state._metadata[kwargs.get("prefix", "")[:-1]][ENTRY] = (self.facts, self.trained_on)
+        return state
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        if not hasattr(self, "net"):
+            facts, self.trained_on = state_dict._metadata[""][ENTRY]
+            self.create(facts)
+        return super().load_state_dict(state_dict, *args, **kwargs)
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["state_dict"]._metadata[""].pop(ENTRY)
         checkpoint["hyper_parameters"] = self.arguments
         checkpoint[ENTRY] = {
             "format": FORMAT,

@@ -14,7 +14,7 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 
-from project.engine.arguments import Count
+from project.engine.arguments import Count, checked
 from project.engine.checkpoint import AtomicIO
 from project.engine.config import Config
 from project.engine.devices import default_precision, device_type
@@ -23,6 +23,8 @@ from project.engine.keeper import Keeper
 from project.engine.progress import Progress
 from project.engine.recorder import Recorder
 from project.errors import SharedError, Stopped, UserError
+
+_OBJECTS = ("accelerator", "strategy", "precision", "logger", "callbacks", "plugins", "profiler")
 
 
 @dataclass
@@ -54,6 +56,8 @@ class RunTrainer(Trainer):
             return super().validate(*args, **kwargs)
 
     def _arguments(self, given: dict[str, Any], run: RunSettings) -> dict[str, Any]:
+        plain = {key: value for key, value in given.items() if value != "auto" and key not in _OBJECTS}
+        checked(Trainer.__init__, plain, "trainer")
         device = device_type(given["accelerator"])
         if device == "cuda":
             torch.set_float32_matmul_precision("highest" if given["precision"] in (32, "32-true") else "high")

@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 from project.data import video
-from project.data.inputs import Input, find_inputs, read_inputs
+from project.data.inputs import Input, find_inputs, in_batches, read_inputs
 from project.data.scan import IMAGE_ENDINGS, VIDEO_ENDINGS
-from project.data.threads import in_chunks, stream_map
+from project.data.threads import stream_map
 from project.data.windows import centre_view
 from project.files import PathLike, atomic
 from project.tasks.simclr.network import Encoder
 from project.tasks.simclr.recordings import is_video
+
+Place = tuple[str, float]  # a path, and a time in it
 
 
 class Embeddings(NamedTuple):
@@ -40,24 +41,23 @@ def embed(
     def view(image: np.ndarray) -> np.ndarray:
         return centre_view(image, facts["image_size"], frame=facts["frame"])
 
-    def frames(entry: Input) -> Iterator[tuple[str, float, np.ndarray]]:
+    def frames(entry: Input) -> Iterator[tuple[Place, np.ndarray]]:
         picks = video.Ticks(interval)
         picked = (frame for frame in video.frames(entry.source) if picks(frame[0]))
-        return stream_map(lambda frame: (entry.name, frame[0], view(frame[1]())), picked)
+        return stream_map(lambda frame: ((entry.name, frame[0]), view(frame[1]())), picked)
 
-    def samples() -> Iterator[tuple[str, float, np.ndarray]]:
+    def samples() -> Iterator[tuple[Place, np.ndarray]]:
         found = find_inputs(inputs, IMAGE_ENDINGS | VIDEO_ENDINGS)
         for videos, entries in itertools.groupby(found, lambda e: isinstance(e.source, Path) and is_video(e.name)):
             if videos:
                 yield from itertools.chain.from_iterable(map(frames, entries))
             else:
-                yield from ((e.name, math.nan, image) for e, image in read_inputs(entries, view, facts["exif"]))
+                yield from (((e.name, math.nan), image) for e, image in read_inputs(entries, view, facts["exif"]))
 
-    paths, times, embeddings = [], [], []
-    for chunk in in_chunks(tqdm(samples(), unit="image", leave=False, delay=2, disable=None), batch_size):
-        names, moments, images = zip(*chunk, strict=True)
-        paths += names
-        times += moments
-        batch = torch.from_numpy(np.stack(images)).to(net.normalise.mean.device).permute(0, 3, 1, 2)
-        embeddings.append(net(batch).float().cpu())
+    places: list[Place] = []
+    embeddings = []
+    for tags, images in in_batches(samples(), batch_size, net.normalise.mean.device):
+        places += tags
+        embeddings.append(net(images).float().cpu())
+    paths, times = zip(*places, strict=True)
     return Embeddings(np.array(paths), np.array(times), torch.cat(embeddings).numpy())

@@ -1,0 +1,131 @@
+import inspect
+import subprocess
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+from lightning import Trainer
+
+import project
+from project.engine.arguments import checked, locate, plain
+from project.engine.config import CONF, compose, task_targets
+from project.engine.datamodule import DataModule
+from project.engine.optimizer import OptimizerSettings
+from project.engine.schedule import Schedule
+from project.engine.task import Task
+from project.errors import UserError
+from tests.support import metrics, run, write_photos
+from tests.workloads import TINY
+
+SIMCLR = TINY["simclr"]
+RECIPES = sorted(str(path.relative_to(CONF / "recipe").with_suffix("")) for path in CONF.glob("recipe/*/*.yaml"))
+
+
+@pytest.mark.parametrize("task", task_targets())
+def test_yaml_has_every_key_with_pythons_default(task):
+    config = compose("train", [f"task={task}", "data.root=here"])
+    model = locate(config["model"].pop("_target_"), Task)()
+    data = locate(config["data"].pop("_target_"), DataModule)("here")
+    assert model.name == task
+    assert config["model"] | {"optimizer": None, "schedule": None} == model.arguments
+    assert config["data"] == data.arguments | {"root": "here"}
+    assert config["optimizer"] == plain(asdict(model.optimizer_settings))
+    assert config["schedule"] == plain(asdict(model.schedule))
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_recipe_composes_into_valid_settings(recipe):
+    config = compose("train", [f"recipe={recipe}", "data.root=here"])
+    assert config["task"] == recipe.partition("/")[0]
+    for section, base in (("model", Task), ("data", DataModule)):
+        assert checked(locate(config[section].pop("_target_"), base).__init__, config[section], section)
+    assert checked(OptimizerSettings.__init__, config["optimizer"], "optimizer")
+    assert checked(Schedule.__init__, config["schedule"], "schedule")
+
+
+def test_no_trainer_argument_needs_a_plus():
+    assert set(compose("train", ["task=simclr"])["trainer"]) == set(inspect.signature(Trainer.__init__).parameters) - {
+        "self"
+    }
+
+
+def test_demo_runs_only_without_data_or_recipe():
+    assert compose("train", ["task=simclr"])["recipe"] == "simclr/demo"
+    assert compose("train", ["task=simclr", "data.batch_size=6"])["data"]["batch_size"] == 6
+    assert compose("train", ["task=simclr", "data.root=x"])["recipe"] is None
+    lines = run("train", *SIMCLR, "trainer.max_steps=1").succeeded().text.splitlines()
+    assert "demo" in lines[0] and "data.root=" in lines[0]
+
+
+def test_choosing_an_optimiser_brings_its_own_rate():
+    assert compose("train", ["task=simclr", "data.root=x", "optimizer=adamw"])["optimizer"]["lr"] == 0.001
+
+
+@pytest.mark.parametrize("path", ["a b/é,x", "2024", "[old]/a=b", "it's (1)", 'say "x"', "back\\slash\\", "true"])
+def test_paths_are_not_read_as_syntax(path):
+    config = compose("train", ["task=simclr", f"data.root={path}", f"run.dir={path}", f"model.weights={path}"])
+    assert config["data"]["root"] == config["run"]["dir"] == config["model"]["weights"] == path
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], ["task=simclr"]),
+        (["task=simclrr"], ["Did you mean simclr"]),
+        (["recipe=simclr/demos"], ["simclr/demo"]),
+        (["recipe=simclr/original"], ["data.root"]),
+        (["task=imagenet", "recipe=simclr/demo"], ["recipe=simclr/demo", "task=imagenet"]),
+        ([*SIMCLR, "data.batchsize=4"], ["data.batchsize", "Did you mean data.batch_size"]),
+        ([*SIMCLR, "lr=4"], ["Did you mean optimizer.lr"]),
+        ([*SIMCLR, "+model.temprature=4"], ["Did you mean temperature"]),
+        ([*SIMCLR, "data.batch_size=0"], ["data.batch_size=0"]),
+        ([*SIMCLR, "optimizer.name=adamm"], ["optimizer.name", "adamw"]),
+        ([*SIMCLR, "optimizer.lr=0.1,0.2"], ["--multirun"]),
+        ([*SIMCLR, "trainer.max_epochs=many"], ["trainer.max_epochs"]),
+        ([*SIMCLR, "trainer.precision=17"], ["Precision"]),
+        ([*SIMCLR, "trainer.devices=5"], ["data.batch_size=12", "5 devices", "10 or 15"]),
+        ([*SIMCLR, "data.root=emtpy"], ["emtpy", "does not exist", "Did you mean empty"]),
+        ([*SIMCLR, "data.root=empty"], ["no images", "empty"]),
+        ([*SIMCLR, "data.root=my", "photos"], ["photos", "key=value"]),
+    ],
+)
+def test_a_mistake_gets_one_message_and_leaves_no_folder(arguments, words):
+    Path("empty").mkdir()
+    run("train", *arguments).refused(*words)
+    assert not Path("runs").exists()
+
+
+def test_help_and_mistakes_do_not_import_torch():
+    script = """if True:
+        import runpy, sys
+        for program, argument in [("train", "task=x"), *((p, "--help") for p in sys.argv[1:])]:
+            sys.argv = [program, argument]
+            try:
+                runpy.run_module(f"project.{program}", run_name="__main__")
+            except SystemExit as exit:
+                assert (exit.code or 0) == (2 if argument == "task=x" else 0)
+        assert "torch" not in sys.modules
+    """
+    subprocess.run([sys.executable, "-c", script, "train", "evaluate", "predict", "export", "convert"], check=True)
+
+
+def test_python_builds_what_the_command_line_does():
+    run("train", *SIMCLR, "run.dir=command").succeeded()
+    model, data, trainer = project.build(*SIMCLR, "run.dir=python")
+    trainer.fit(model, data)
+    assert metrics("python") == metrics("command") == model.scores
+
+
+def test_a_users_config_folder():
+    write_photos("photos", 30)
+    Path("mine/recipe/simclr").mkdir(parents=True)
+    recipe = (
+        "# @package _global_\ndefaults:\n  - /recipe/simclr/demo\ndata:\n  root: photos\ntrainer:\n  max_steps: 1\n"
+    )
+    Path("mine/recipe/simclr/own.yaml").write_text(recipe)
+    assert "27 training" in run("train", "recipe=simclr/own", "--config-dir", "mine").succeeded().text
+    assert len(project.build("recipe=simclr/own", config_dir="mine").data.training) == 27
+    Path("mine/recipe/simclr/demo.yaml").write_text(recipe)
+    with pytest.raises(UserError, match="Rename it"):
+        project.build("recipe=simclr/own", config_dir="mine")
