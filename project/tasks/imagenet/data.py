@@ -1,0 +1,140 @@
+"""A user's labelled images, split and mapped to one list of classes."""
+
+import logging
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from project.data.crops import Crops
+from project.data.folders import relabel
+from project.data.pipelines import Pipeline
+from project.data.scenes import pattern_classes
+from project.data.seeding import hold_out
+from project.engine.arguments import Amount, Count, Share, Whole
+from project.engine.datamodule import DataModule
+from project.errors import UserError, some
+from project.tasks.imagenet.sources import Labelled, Root
+from project.tasks.imagenet.views import Augmentation, TrainingViews, Views
+
+log = logging.getLogger(__name__)
+
+_CROP_SHARE = 0.875
+MOST_CLASSES = 100_000
+
+
+@dataclass(eq=False, kw_only=True)
+class ImageNetData(DataModule):
+    """Class folders, a table of paths and labels, parquet files or tar shards. `image_size` is the training crop.
+
+    table_file: a CSV or TSV of path and label; by default `labels`, or `train` and `val`, in the root.
+    class_file: names for numbered labels, one a line, or the word `imagenet`.
+    val_size, val_resize: the validation crop and the short side before it; by default `image_size` and 8/7 of that.
+    min_area: the smallest random crop's share of the image.
+    shift: in place of random crops, move the whole image by up to this many pixels.
+    flip, erasing: their chances.
+    policy: TrivialAugmentWide, or RandAugment with `policy_steps` operations at `policy_level` of 30.
+    mixup, cutmix: their alphas; 0 is off. With both, each batch gets one.
+    start_size, grow_epochs: progressive resizing, from this crop to `image_size` between these epochs.
+    pack_size: shrink images to this short side, once, in the pack.
+    gpu_share: the share of JPEGs that a GPU decodes.
+    """
+
+    of_root = ("table_file",)
+
+    table_file: str | None = None
+    class_file: str | None = None
+    val_size: Count | None = None
+    val_resize: Count | None = None
+    min_area: Share = 0.08
+    shift: Whole | None = None
+    flip: Share = 0.5
+    policy: Literal["trivial", "rand"] | None = None
+    policy_steps: Count = 2
+    policy_level: Annotated[int, Field(ge=0, le=30)] = 9
+    erasing: Share = 0.0
+    mixup: Amount = 0.0
+    cutmix: Amount = 0.0
+    start_size: Count | None = None
+    grow_epochs: tuple[Whole, Whole] = (0, 0)
+    pack_size: Count | None = None
+    gpu_share: Share = 0.7
+
+    @property
+    def validation_sizes(self) -> tuple[int, int]:
+        size = self.val_size or self.image_size
+        return size, max(size, self.val_resize or round(size / _CROP_SHARE))
+
+    def demo_root(self, count: int) -> Path:
+        return pattern_classes(count, self.image_size)
+
+    def read(self, root: Path, training: bool) -> None:
+        if (self.start_size or 0) > self.image_size or (self.shift or 0) >= self.image_size:
+            raise UserError(f"data.start_size and data.shift must be below data.image_size={self.image_size}.")
+        source = Root(root, self.table_file, self.class_file, lambda files: self.pack(files, self.pack_size))
+        self.held_out: list[int] = []  # the keys of the images that were split off, where there was no split
+        self._unsplit = False
+        train, scored = source.find("train") if training else None, source.find(self.split)
+        if scored is None:
+            whole = train or source.find("train") or source.find(None)
+            if whole is None or self.split not in ("val", "train"):
+                raise UserError(f"{root} has no split named {self.split}. Check data.root and data.split.")
+            train, scored = self._split(whole) if training else (None, whole)
+            self._unsplit = not training
+        elif training and train is None:
+            raise UserError(
+                f"{root} has the split {self.split} but none named train. To score it, use project.evaluate."
+            )
+        self._parts = train, scored
+        names = (train or scored).names
+        self.classes = sorted(set(names), key=int if all(name.isdecimal() for name in names) else None)
+        if train:
+            self._check_classes(train)
+            settings = {field.name: getattr(self, field.name, None) for field in fields(Augmentation)}
+            settings["pipeline"] = None if self.augment is None else Pipeline(self.augment)
+            self.training = TrainingViews(*self._samples(train, True), self.image_size, 0, Augmentation(**settings))
+        # Which images of an unsplit root are scored, and so must be readable, is settled in `adopt`.
+        self.validation = scored if self._unsplit else Views(*self._samples(scored, False), *self.validation_sizes)
+
+    def adopt(self, facts: dict[str, Any]) -> None:
+        train, scored = self._parts
+        if self._unsplit and facts["held_out"]:
+            held = np.isin(scored.pack.keys(), facts["held_out"])
+            if 2 * held.sum() >= len(facts["held_out"]):
+                log.info("This is the training data, so only the %s images held out of it count.", f"{held.sum():,}")
+                scored = scored.only(~held if self.split == "train" else held)
+        elif facts["classes"] == self.classes and not self._unsplit:
+            return
+        self.classes = facts["classes"]
+        if train:
+            _, self.training.rows, self.training.labels = self._samples(train, True)
+        self.validation = Views(*self._samples(scored, False), *self.validation_sizes)
+
+    def _split(self, whole: Labelled) -> tuple[Labelled, Labelled]:
+        whole = whole.only(whole.pack.usable(whole.rows, True, self.problems))
+        held = hold_out(len(whole.rows), self.val_fraction, self.seed, whole.labels)
+        self.held_out = whole.pack.keys()[whole.rows[held]].tolist()
+        self.records["validation_split.json"] = {"val": [whole.pack.name(row) for row in whole.rows[held]]}
+        return whole.only(~held), whole.only(~held if self.split == "train" else held)
+
+    def _check_classes(self, train: Labelled) -> None:
+        if not 2 <= len(self.classes) <= MOST_CLASSES:
+            raise UserError(
+                f"{train.pack.root} has {len(self.classes):,} classes ({some(self.classes)}), and training takes 2 to "
+                f"{MOST_CLASSES:,}. Check that data.root is the folder that holds the class folders."
+            )
+        if empty := set(self.classes) - {train.names[label] for label in np.unique(train.labels)}:
+            log.warning("These classes have no training images: %s", some(sorted(empty)))
+
+    def _samples(self, part: Labelled, training: bool) -> tuple[Crops, np.ndarray, np.ndarray]:
+        part = part.only(part.pack.usable(part.rows, training, self.problems))
+        labels = relabel(part.labels, part.names, self.classes)
+        if (labels < 0).any():
+            unknown = sorted({part.names[label] for label in part.labels[labels < 0]})
+            raise UserError(
+                f"{part.pack.root} has classes that the model does not: {some(unknown)}, as in "
+                f"{part.pack.name(part.rows[labels.argmin()])}. It knows {some(self.classes)}. Rename or remove them."
+            )
+        return Crops(part.pack, self.gpu_share), part.rows, labels

@@ -1,0 +1,55 @@
+"""Shifts, random erasing, Mixup and CutMix on a batch (N, 3, S, S). Boxes are (top, left, bottom, right)."""
+
+import numpy as np
+import torch
+
+from project.engine.backbones import IMAGENET_MEAN
+
+_TRIES = 10
+ERASING_DRAWS = 2 * _TRIES + 3
+
+
+def shift(images: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    """Move each image by its (y, x) `offsets`, as a crop from a reflected border does."""
+    last = images.shape[-1] - 1
+    places = torch.arange(last + 1, device=images.device) + offsets[..., None]  # (N, 2, S)
+    places = last - (last - places.abs()).abs()
+    each = torch.arange(len(images), device=images.device)[:, None, None]
+    return images.permute(0, 2, 3, 1)[each, places[:, 0, :, None], places[:, 1, None, :]].permute(0, 3, 1, 2)
+
+
+def erasing_boxes(draws: np.ndarray, size: int, chance: float) -> np.ndarray:
+    """Boxes of 2 to 33% of the area and aspect 0.3 to 3.3, as torchvision's, or empty ones; shape (N, 4)."""
+    area = size**2 * (0.02 + 0.31 * draws[:, :_TRIES])
+    aspect = 0.3 * (3.3 / 0.3) ** draws[:, _TRIES : 2 * _TRIES]
+    sides = np.stack([np.sqrt(area * aspect), np.sqrt(area / aspect)], axis=-1).round()  # (N, tries, 2)
+    fits = (sides < size).all(-1)
+    side = sides[np.arange(len(draws)), fits.argmax(1)] * (fits.any(1) & (draws[:, -1] < chance))[:, None]
+    corner = np.floor(draws[:, -3:-1] * (size - side + 1))
+    return np.concatenate([corner, corner + side], axis=1)
+
+
+def draw_mix(rng: np.random.Generator, size: int, mixup: float, cutmix: float) -> np.ndarray:
+    """One batch's mix: the CutMix box, the Mixup weight of each image itself, and the share of it that is left."""
+    if not mixup and not cutmix:
+        return np.array([0, 0, 0, 0, 1, 1.0])
+    if not cutmix or (mixup and rng.random() < 0.5):
+        share = rng.beta(mixup, mixup)
+        return np.array([0, 0, 0, 0, share, share])
+    centre, reach = rng.integers(size, size=2), int(size * np.sqrt(1 - rng.beta(cutmix, cutmix)) / 2)
+    box = np.concatenate([centre - reach, centre + reach]).clip(0, size)
+    return np.array([*box, 1, 1 - np.prod(box[2:] - box[:2]) / size**2])
+
+
+def erase_and_mix(images: torch.Tensor, erased: torch.Tensor, mix: torch.Tensor) -> torch.Tensor:
+    """Fill each uint8 image's `erased` box with the mean colour, then mix it with the image before. Gives 0..1."""
+    fill = torch.stack([mix.new_full((1, 1), value) for value in IMAGENET_MEAN])
+    images = torch.where(_inside(erased, images.shape[-1]), fill, images / 255)
+    own = torch.where(_inside(mix[None, :4], images.shape[-1]), 0, mix[4])
+    return torch.lerp(images.roll(1, 0), images, own)
+
+
+def _inside(boxes: torch.Tensor, size: int) -> torch.Tensor:
+    places = torch.arange(size, device=boxes.device)
+    within = (places >= boxes[:, :2, None]) & (places < boxes[:, 2:, None])  # (N, 2, S)
+    return within[:, None, 0, :, None] & within[:, None, 1, None, :]

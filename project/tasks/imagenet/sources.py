@@ -1,0 +1,122 @@
+"""Finding a split's images and labels, in whichever form the root has them."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from project.data.folders import folder_classes, split_folder, split_names
+from project.data.pack import Pack
+from project.data.packing import Source
+from project.data.scan import Listing, ending, listed, scan_images, subfolder, subfolders
+from project.data.tables import read_text
+from project.errors import UserError
+from project.tasks.imagenet.labels import official_labels, table_labels
+from project.tasks.imagenet.shards import SHARD_ENDINGS, shard_source, stored_names, words_of
+from project.tasks.imagenet.wordnet import imagenet_ids
+
+_SPLIT_WORDS = {*split_names("train"), *split_names("val")}
+
+
+class Labelled(NamedTuple):
+    """`labels` are places in `names`, one for each of the pack's `rows`. A name may have no images."""
+
+    pack: Pack
+    rows: np.ndarray
+    names: list[str]
+    labels: np.ndarray
+
+    def only(self, kept: np.ndarray) -> "Labelled":
+        return self._replace(rows=self.rows[kept], labels=self.labels[kept])
+
+
+class Root:
+    """A data root. `find(None)` gives everything, for a root that has no splits."""
+
+    def __init__(
+        self, path: Path, table: str | None, class_file: str | None, open_pack: Callable[[Source | Listing], Pack]
+    ) -> None:
+        self.path, self.class_file, self.open_pack = path, class_file, open_pack
+        kaggle = path / "ILSVRC/Data/CLS-LOC"
+        self.images = kaggle if kaggle.is_dir() else path
+        self.splits, self.shards = self._tables(table), self._shards()
+
+    def find(self, split: str | None) -> Labelled | None:
+        names = split_names(split) if split else ("",)
+        if self.splits:
+            return next((self._from_table(name) for name in names if name in self.splits), None)
+        if self.shards:
+            for name in names:
+                if files := [file for file in self.shards if not name or name in words_of(file)]:
+                    return self._from_shards(files)
+            return None
+        folder = split_folder(self.images, split) if split else self.images
+        return folder and self._from_folder(folder)
+
+    def _tables(self, table: str | None) -> dict[str, dict[str, str]]:
+        if table:
+            return table_labels(self.path / Path(table).expanduser())
+        files = {
+            file.stem.lower(): file for file in sorted(self.path.iterdir()) if ending(file.name) in (".csv", ".tsv")
+        }
+        if "labels" in files:
+            return table_labels(files["labels"])
+        # A test.csv often has no labels, so it is read only where there is no other table to validate on.
+        wanted = [next((name for name in split_names(split) if name in files), None) for split in ("train", "val")]
+        return {
+            name: {path: label for part in table_labels(files[name]).values() for path, label in part.items()}
+            for name in filter(None, wanted)
+        }
+
+    def _shards(self) -> list[str]:
+        """Shards in the root or one folder down. Archives beside the folders that they were unpacked into are not."""
+        splits = [self.path / name for name in subfolders(self.path) if name.lower() in _SPLIT_WORDS]
+        if any(map(subfolders, splits)):
+            return []
+        files = (file for folder in [self.path, self.path / "data", *splits] for file in folder.glob("[!.]*.*"))
+        return sorted(file.relative_to(self.path).as_posix() for file in files if ending(file.name) in SHARD_ENDINGS)
+
+    def _from_table(self, split: str) -> Labelled:
+        paths, labels = zip(*sorted(self.splits[split].items()), strict=True)
+        bases = [self.path, *filter(None, [subfolder(self.path, split), subfolder(self.path, "images")])]
+        base = max(bases, key=lambda folder: sum((folder / path).exists() for path in paths[:20]))
+        pack = self.open_pack(Source.of_files(listed(base, paths), ("table", split)))
+        return self._labelled(pack, *np.unique(labels, return_inverse=True))
+
+    def _from_shards(self, files: list[str]) -> Labelled:
+        stored = stored_names(self.path / files[0])
+        if (stored and len(stored) == 1000 and stored[0].startswith("tench")) or "imagenet1k" in files[0].lower():
+            stored = imagenet_ids()
+        pack = self.open_pack(shard_source(listed(self.path, files)))
+        return self._labelled(pack, *pack.groups(), stored)
+
+    def _from_folder(self, folder: Path) -> Labelled:
+        listing = scan_images(folder)
+        pack = self.open_pack(listing)
+        names, labels = folder_classes(pack)
+        if names == [""] and (official := official_labels(folder, listing)):
+            return self._labelled(pack, *np.unique(official, return_inverse=True))
+        if "" in names:
+            raise UserError(
+                f"{pack.path(labels.argmin())} lies in no class folder. Put each image in a folder named after its "
+                "class, or list them in a labels.csv with the columns path and label. If this is one class's folder, "
+                "give the folder above it."
+            )
+        # An empty folder is a class all the same, so that it shifts no label.
+        return self._labelled(pack, [*names, *sorted(set(subfolders(folder)) - set(names))], labels)
+
+    def _labelled(
+        self, pack: Pack, found: list[str] | np.ndarray, labels: np.ndarray, stored: list[str] | None = None
+    ) -> Labelled:
+        names = [str(name) for name in found]
+        if self.class_file:
+            text = (
+                "\n".join(imagenet_ids()) if self.class_file == "imagenet" else read_text(self.path / self.class_file)
+            )
+            stored = [line.strip() for line in text.splitlines() if line.strip()]
+        if stored and all(name.isdecimal() for name in names):
+            if beyond := [name for name in names if int(name) >= len(stored)]:
+                raise UserError(f"{pack.root} has the label {beyond[0]}, but only {len(stored)} class names, from 0.")
+            names = [stored[int(name)] for name in names]
+        return Labelled(pack, np.arange(len(pack)), names, labels)
