@@ -69,8 +69,8 @@ def summarise(tiles: Sequence[Matches]) -> dict[str, float]:
     order = np.argsort(-np.concatenate([tile.confidence for tile in tiles]), kind="stable")
     outcomes = np.concatenate([tile.outcome for tile in tiles], 2)[..., order]
     ranks = np.concatenate([np.arange(len(tile.confidence)) for tile in tiles])[order]
-    scores = {}
-    for size, outcome, truths in zip(_SIZES, outcomes, sum(tile.truths for tile in tiles), strict=True):  # type: ignore[call-overload]
+    scores: dict[str, float] = {}
+    for size, outcome, truths in zip(_SIZES, outcomes, np.sum([tile.truths for tile in tiles], 0), strict=True):
         if not truths:
             continue
         precision = [_average_precision(row[row >= 0], truths) for row in outcome]

@@ -221,7 +221,7 @@ def _source(root: Path, folder: Path, table: pa.Table, unreadable: list[list[str
 
     def items() -> Iterator[Item]:
         for row, place in enumerate(zip(table["offset"].to_pylist(), table["length"].to_pylist(), strict=True)):
-            yield Item(f"tile {row}", Place(str(folder / IMAGES), *place))
+            yield Item(f"tile {row}", Place(str(folder / IMAGES), *place))  # type: ignore[arg-type]
         for _, path, problem in unreadable:
 
             def fail(problem: str = problem.removeprefix(f"Cannot read {path}: ").rstrip(".")) -> bytes:

@@ -109,7 +109,7 @@ def measure_tile(found: Found, truth: Shapes, size: int, geometry: Geometry, pub
     if geometry == "polygons":
         measures = {f"topo_{name}": value for name, value in mask_scores(mask, true_mask).items()}
         masks, true_masks = filled(shapes, size), filled(truth, size, not published)
-        mask, true_mask = masks.any(0), true_masks.any(0)
+        mask, true_mask = masks.max(0, initial=False), true_masks.max(0, initial=False)
         always = {
             "angles": tangent_errors(shapes, truth),
             "matches": coco.match(masks, confidence, true_masks, shapely.area(truth)),

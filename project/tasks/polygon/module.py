@@ -108,7 +108,9 @@ class Polygon(Task):
             raise UserError(f"model.heads={own.heads} must divide model.width={own.width}.")
         vocabulary = Vocabulary(self.facts["image_size"], self.facts["bins"], self.facts["slots"])
         if own.backbone != "small":
-            backbone = create_backbone(own.backbone, pretrained, vocabulary.size, **{"num_classes": 0} | arguments)
+            backbone = create_backbone(
+                own.backbone, pretrained, vocabulary.size, False, **{"num_classes": 0} | arguments
+            )
         elif pretrained:
             raise UserError("model.backbone=small has no pretrained weights. Add model.weights=null.")
         else:
@@ -164,7 +166,7 @@ class Polygon(Task):
             )
             if scene["mask"] and scene["split"] in ("val", "test"):
                 mask = Mosaic([open_raster(Input(scene["mask"], Path(scene["mask"])))], Look(), of_masks=True)
-                truth = mask.read(0, 0, mask.width, mask.height).image.any(2)
+                truth = mask.read(0, 0, mask.width, mask.height).image.max(2) > 0
             scores.append(metrics.mask_scores(found, truth))
         return {name: float(np.mean([entry[name] for entry in scores])) for name in scores[0]}
 

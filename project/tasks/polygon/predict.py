@@ -127,7 +127,7 @@ class Mapper:
                     results = dict(zip(images, decode(self.net, pixels), strict=True))
                 yield from ((*tile, results.get(place)) for place, tile in enumerate(chunk))
 
-        return stream_map(lambda tile: (*tile[:3], self._found(*tile[3:])), decoded(), 8)
+        return stream_map(lambda tile: (tile[0], tile[1], tile[2], self._found(*tile[3:])), decoded(), 8)
 
     def _found(self, window: Window, decoded: Any) -> Found:
         if decoded is None:

@@ -108,7 +108,8 @@ def _needs_gdal(path: Path) -> bool:
 
 def open_raster(entry: Input, exif: bool = True) -> Raster:
     if not isinstance(entry.source, Path):
-        return Raster(entry, *entry.image(exif).shape[1::-1], exif=exif)
+        height, width, _ = entry.image(exif).shape
+        return Raster(entry, width, height, exif=exif)
     if _needs_gdal(entry.source):
         with _dataset(entry) as file:
             crs = file.crs.to_string() if file.crs and not file.transform.is_identity else None
@@ -139,7 +140,7 @@ class Reader:
 
     def __init__(self, raster: Raster, bands: Bands = None) -> None:
         self.raster, self.palette = raster, None
-        self.file = _dataset(raster.entry) if raster.windowed else raster.entry.image(raster.exif)
+        self.file: Any = _dataset(raster.entry) if raster.windowed else raster.entry.image(raster.exif)
         kinds = [kind.name for kind in self.file.colorinterp] if raster.windowed else ["red", "green", "blue"]
         if bands and max(bands) > len(kinds):
             raise UserError(

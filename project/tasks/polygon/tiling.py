@@ -59,7 +59,7 @@ class Cutter:
 
     def cut(self, survey: Survey, folder: Path) -> None:
         scenes = survey.scenes()
-        area = survey.area and read_vectors([survey.area])
+        area = read_vectors([survey.area]) if survey.area else None
         geometry = self._geometry(scenes)
         look = self.look or self._look([scene for scene in scenes if scene.split in ("", "train")] or scenes, geometry)
         mosaics = [Mosaic(scene.rasters, look) for scene in scenes]
@@ -160,7 +160,7 @@ class Cutter:
         size, square = self.size, shapely.box(0, 0, self.size, self.size)
         masks = None if scene.vectors else mosaic.masks()
         labels = shapely.STRtree(scene.vectors.on(mosaic, geometry) if scene.vectors else [])
-        limits = area and shapely.union_all(area.on(mosaic, "polygons"))
+        limits = shapely.union_all(area.on(mosaic, "polygons")) if area else None
 
         def cut(tile: Tile) -> tuple[Tile, bytes, Shapes] | None:
             here, box = shift(-tile.x, -tile.y), moved(square, shift(tile.x, tile.y))

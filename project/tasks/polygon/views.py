@@ -89,7 +89,7 @@ class Tiles(Samples):
                 self._targets[vocabulary, index] = target
         if self.order == "shuffled":
             target = vocabulary.shuffled(*target, seeding.generator(request.sample_seed(index, "order")))
-        return image, *target
+        return image, target[0], target[1]
 
     def _augmented(self, image: np.ndarray, shapes: Shapes, seed: int) -> tuple[np.ndarray, Shapes]:
         assert self.augment is not None
