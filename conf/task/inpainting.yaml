@@ -4,7 +4,10 @@ model:
   _target_: project.tasks.view_synthesis.Inpainting
   width: 64
   blocks: 8
+  refine: false
   critic_rate: 0.1
+  matching_weight: 10.0
+  edge_pixel_weight: 0.0
   adversarial_weight: 0.1
   perceptual_weight: 0.1
   style_weight: 250.0

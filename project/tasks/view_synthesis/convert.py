@@ -61,7 +61,7 @@ def read_predictor(source: Path, planes: int | None) -> tuple[dict[str, Tensor],
     """The tensors under our names, and the plane count, from a published file or one of their trainer's."""
     container = read_tensors(source)
     stored = container.get("num_planes") if isinstance(container, Mapping) else None
-    state = read_state(source, "weight", "mpi_predict_network")
+    state = read_state(source, "weight", "mpi_predict_network", "generator")
     if not any(name.startswith("fmn.") for name in state):
         raise UserError(f"{source} is not AdaMPI's predictor. For its inpainters, use --task inpainting.")
     if planes is None and stored is None:

@@ -28,7 +28,7 @@ from project.tasks.view_synthesis.inpainters import Inpainter
 from project.tasks.view_synthesis.network import SMALLEST, STRIDE
 from project.tasks.view_synthesis.pairs import PairMaker, make_holes
 from project.tasks.view_synthesis.photos import Layout, Photos, map_pack
-from project.tasks.view_synthesis.stereo import StereoPairs
+from project.tasks.view_synthesis.stereo import StereoPairs, holds_stereo
 
 Sign = Literal[-1, 0, 1]
 
@@ -47,6 +47,8 @@ class PhotoData(DataModule):
     antialias: whether shrinking averages pixels.
     pack_size: shrink photos to this short side, once, in the pack.
     """
+
+    of_root = ("val_root",)
 
     image_size: Count | tuple[Count, Count] = (256, 384)  # type: ignore[assignment]
     val_root: PathLike | None = None
@@ -103,7 +105,7 @@ class PhotoData(DataModule):
             scored_folder = existing_folder(self.val_root, "data.val_root")
         elif not scored_folder and self.split not in ("val", "train"):
             raise UserError(f"data.split={self.split}, but {root} has no folder of that name.")
-        if StereoPairs.find(root):
+        if not (train_folder or subfolder(root, "images")) and holds_stereo(root):
             if training:
                 raise UserError(f"{root} holds stereo pairs, which are for scoring. Give it as data.val_root.")
             scored_folder = root
@@ -114,6 +116,8 @@ class PhotoData(DataModule):
             and not (train_folder or subfolder(root, "images"))
         ):
             raise UserError(f"{root} has {scored_folder.name}/ but no train/. Put the training data there.")
+        if training and scored_folder and self.split == "val" and scored_folder.samefile(train_folder or root):
+            raise UserError(f"data.val_root={scored_folder} is the folder that is trained on. Give another, or none.")
         if scored_folder:
             train = self._open(train_folder or root, training=True) if training else None
             self.validation = self._scored(scored_folder)
@@ -127,7 +131,7 @@ class PhotoData(DataModule):
         self.training = train and replace(train, pipeline=None if self.augment is None else Pipeline(self.augment))
 
     def _scored(self, folder: Path) -> Photos | StereoPairs:
-        return StereoPairs.find(folder) or self._open(folder, training=False)
+        return StereoPairs.of(folder) if holds_stereo(folder) else self._open(folder, training=False)
 
     def _open(self, folder: Path, training: bool) -> Photos:
         layout = Layout.of(folder)
@@ -151,7 +155,7 @@ class InpaintingData(PhotoData):
         return make_holes
 
     def _scored(self, folder: Path) -> Photos:
-        if StereoPairs.find(folder):
+        if holds_stereo(folder):
             raise UserError(f"{folder} holds stereo pairs, which only view_synthesis scores. Give a folder of photos.")
         return self._open(folder, training=False)
 
@@ -190,7 +194,7 @@ def load_inpainter(path: PathLike) -> Inpainter:
     if (task := checkpoint[ENTRY]["task"]) != "inpainting":
         raise UserError(f"data.inpainter_checkpoint: {path} is a checkpoint of {task}. Give one of task=inpainting.")
     settings = checkpoint["hyper_parameters"]
-    inpainter = Inpainter(settings["width"], settings["blocks"])
+    inpainter = Inpainter(settings["width"], settings["blocks"], settings["refine"])
     load_exactly(inpainter, under(checkpoint["state_dict"], "net.inpainter."), path)
     return inpainter.requires_grad_(False).eval()
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_SAME_SURFACE = 0.1  # in disparity
+_SAME_SURFACE = 0.05  # in disparity
 KERNEL = ((0.5, 1.0, 0.5), (1.0, 1.0, 1.0), (0.5, 1.0, 0.5))
 _NEIGHBOURS = ((0.0, 0.25, 0.0), (0.25, 0.0, 0.25), (0.0, 0.25, 0.0))
 _LEVELS = ((3, 4), (2, 4), (1, 8))  # shrinkage and iterations
@@ -13,20 +13,28 @@ _LEVELS = ((3, 4), (2, 4), (1, 8))  # shrinkage and iterations
 def fill_from_background(image: Tensor, disparity: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
     """Continue the background into the pixels that are not `known`, since what a moved camera uncovers lies behind.
 
-    A pixel looks left, right, up and down for a known one, and mixes those on the farthest surface by closeness.
+    A pixel looks along its row or its column, whichever crosses the steeper depth edge, and takes the farther side.
     """
     values = torch.cat([image, disparity], 1) * known
     for _ in range(2):  # the second round is for pixels whose row and column are both all hole
-        sides = [_nearest(values, known, axis, backward) for axis in (2, 3) for backward in (False, True)]
-        found, distance = (torch.stack(part) for part in zip(*sides, strict=True))
-        nearness = torch.where(distance.isfinite(), found[:, :, 3:], torch.inf)
-        weights = (nearness <= nearness.amin(0) + _SAME_SURFACE) / distance.clamp(min=1) ** 2
-        total = weights.sum(0)
-        values = torch.where(known, values, (weights * found).sum(0) / total.clamp(min=1e-20))
-        known = total > 0
+        (down, down_slope), (across, across_slope) = (_along(values, known, axis) for axis in (2, 3))
+        values = torch.where(known, values, torch.where(down_slope > across_slope, down, across))
+        known = down_slope + across_slope > 0
         if known.all():
             break
     return values[:, :3], values[:, 3:]
+
+
+def _along(values: Tensor, known: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """The fill along `axis`, and the slope of the disparity across the hole, which is 0 only without a known side."""
+    sides = [_nearest(values, known, axis, backward) for backward in (False, True)]
+    found, distance = (torch.stack(part) for part in zip(*sides, strict=True))
+    distance, both = distance.clamp(min=1), distance.isfinite().all(0)
+    nearness = torch.where(distance.isfinite(), found[:, :, 3:], torch.inf)
+    weights = (nearness <= nearness.amin(0) + _SAME_SURFACE) / distance
+    step = torch.where(both, (nearness[0] - nearness[1]).abs(), 0) + _SAME_SURFACE
+    width = torch.where(both, distance.sum(0), 2 * distance.amin(0))
+    return (weights * found).sum(0) / weights.sum(0).clamp(min=1e-20), step / width
 
 
 def _nearest(values: Tensor, known: Tensor, axis: int, backward: bool) -> tuple[Tensor, Tensor]:

@@ -95,7 +95,7 @@ def _reflected(x: Tensor, kernel: nn.Module, dilation: int = 1) -> Tensor:
 
 def _normed(x: Tensor) -> Tensor:
     """Instance norm, in the form that keeps a channels-last layout."""
-    return F.group_norm(x, x.shape[1]).to(x.dtype)
+    return F.group_norm(x.float(), x.shape[1]).to(x.dtype)
 
 
 class Guess(NamedTuple):
@@ -107,24 +107,35 @@ class Guess(NamedTuple):
 
 
 class Inpainter(nn.Module):
-    """Continues the edges into the holes, and then colour and disparity along them."""
+    """Continues the edges into the holes, and then colour and disparity along them.
 
-    def __init__(self, width: int = 64, blocks: int = 8) -> None:
+    With `refine`, the generators correct a fill that the holes already have, where otherwise they paint from nothing.
+    That learns far sooner, because instance norm hides from them which colour the surroundings have.
+    """
+
+    def __init__(self, width: int = 64, blocks: int = 8, refine: bool = False) -> None:
         super().__init__()
+        self.refine = refine
         self.edge = Generator(3, 1, width, blocks, spectral=True)
         self.colour, self.disparity = Generator(4, 3, width, blocks), Generator(2, 1, width, blocks)
+        for generator in (self.colour, self.disparity) if refine else ():
+            nn.init.zeros_(generator.last.weight)
 
     def forward(self, image: Tensor, disparity: Tensor, edges: Tensor, hole: Tensor) -> Guess:
         """Takes maps (N, C, H, W) of any size. `hole` is 1 where they are unknown, and `edges` is from `canny`."""
         height, width = image.shape[2:]
         below, right = (max(12 - side, -side % 4) for side in (height, width))
-        known = torch.cat([image, disparity, edges], 1) * (1 - hole)
-        padded = F.pad(torch.cat([known, hole], 1), (0, right, 0, below), mode="replicate")
+        padded = F.pad(torch.cat([image, disparity, edges, hole], 1), (0, right, 0, below), mode="replicate")
         image, disparity, edges, hole = padded.split([3, 1, 1, 1], 1)
-        edges = self.edge(torch.cat([grey(image), edges, hole], 1)).sigmoid()
-        image = (self.colour(torch.cat([image + hole, edges.detach()], 1)).tanh() + 1) / 2
-        disparity = (self.disparity(torch.cat([disparity + hole, edges.detach()], 1)).tanh() + 1) / 2
+        edges = self.edge(torch.cat([grey(image) * (1 - hole), edges * (1 - hole), hole], 1)).sigmoid()
+        image = self._paint(self.colour, image, edges.detach(), hole)
+        disparity = self._paint(self.disparity, disparity, edges.detach(), hole)
         return Guess(*(part[..., :height, :width] for part in (image, disparity, edges)))
+
+    def _paint(self, generator: Generator, given: Tensor, edges: Tensor, hole: Tensor) -> Tensor:
+        if self.refine:
+            return (given + hole * generator(torch.cat([given + hole, edges], 1)).tanh()).clamp(0, 1)
+        return (generator(torch.cat([given * (1 - hole) + hole, edges], 1)).tanh() + 1) / 2
 
 
 class Critic(nn.Module):
@@ -154,8 +165,8 @@ class Critic(nn.Module):
 class Contest(nn.Module):
     """An inpainter with a critic for each of its generators."""
 
-    def __init__(self, width: int, blocks: int) -> None:
+    def __init__(self, width: int, blocks: int, refine: bool = False) -> None:
         super().__init__()
-        self.inpainter = Inpainter(width, blocks)
+        self.inpainter = Inpainter(width, blocks, refine)
         inputs = {"edge": 2, "colour": 3, "disparity": 1}
         self.critics = nn.ModuleDict({name: Critic(count, width) for name, count in inputs.items()})

@@ -1,6 +1,7 @@
 """The first stage of AdaMPI, which learns to fill the holes that a moved camera leaves, as a LightningModule."""
 
 from collections.abc import Iterator
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -21,9 +22,8 @@ from project.tasks.view_synthesis import maps, results
 from project.tasks.view_synthesis.camera import make_pose
 from project.tasks.view_synthesis.convert import load_inpainters
 from project.tasks.view_synthesis.data import InpaintingData
-from project.tasks.view_synthesis.fill import fill_from_background
 from project.tasks.view_synthesis.inpainters import Contest, Guess
-from project.tasks.view_synthesis.loss import Terms, inpainting_loss
+from project.tasks.view_synthesis.loss import InpaintingWeights, Terms, inpainting_loss
 from project.tasks.view_synthesis.mesh import warp
 from project.tasks.view_synthesis.metrics import masked_score, mean_scores, psnr
 from project.tasks.view_synthesis.pairs import inpainted
@@ -31,6 +31,7 @@ from project.tasks.view_synthesis.predict import Subject, as_tensor, destination
 from project.tasks.view_synthesis.vgg import VGG, frozen_vgg
 
 _INPUTS = ("image", "disparity", "edges", "hole")
+_TRUTHS = ("true_image", "true_disparity", "true_edges")
 _LARGEST = 2048  # pixels; the generators keep 64 channels at full size
 
 
@@ -52,7 +53,9 @@ class Filled(NamedTuple):
 
 class Inpainting(Task):
     """width, blocks: the channels of each network's first layer, and a generator's residual blocks.
+    refine: whether the generators correct the fill from the background, which learns far sooner than painting anew.
     critic_rate: the critics' learning rate, as a factor on the generators'.
+    matching_weight, edge_pixel_weight: of the edges' distance in their critic's features, and their cross-entropy.
     adversarial_weight: of the critics' verdict on colour and disparity.
     perceptual_weight, style_weight: of the colour's VGG terms. With both 0, training needs no VGG.
     vgg_weights: `None` leaves VGG random, which serves only for timing without a download.
@@ -72,7 +75,10 @@ class Inpainting(Task):
         *,
         width: Count = 64,
         blocks: Count = 8,
+        refine: bool = False,
         critic_rate: Amount = 0.1,
+        matching_weight: Amount = 10.0,
+        edge_pixel_weight: Amount = 0.0,
         adversarial_weight: Amount = 0.1,
         perceptual_weight: Amount = 0.1,
         style_weight: Amount = 250.0,
@@ -82,6 +88,9 @@ class Inpainting(Task):
         schedule: Settings = None,
     ) -> None:
         super().__init__(weights, optimizer, schedule)
+        self.loss_weights = InpaintingWeights(
+            *(self.arguments[f"{term.name}_weight"] for term in fields(InpaintingWeights))
+        )
 
     @property
     def monitor(self) -> tuple[str, Literal["min", "max"]]:
@@ -95,7 +104,7 @@ class Inpainting(Task):
             raise UserError(
                 "model.weights=pretrained: no inpainter downloads. Import one with python -m project.convert."
             )
-        return Contest(self.settings.width, self.settings.blocks)
+        return Contest(self.settings.width, self.settings.blocks, self.settings.refine)
 
     def backbone(self) -> torch.nn.Module:
         raise UserError(f"model.weights: inpainting has no backbone. Give a checkpoint of it, not {self.weights}.")
@@ -111,25 +120,23 @@ class Inpainting(Task):
         own, vgg = self.settings, None
         if own.perceptual_weight or own.style_weight:
             vgg = frozen_vgg(own.vgg_weights is not None, self.device)
-        return self.fast(self._losses)({name: batch[name] for name in (*_INPUTS, "true_edges")}, vgg)
+        return self.fast(self._losses)({name: batch[name] for name in (*_INPUTS, *_TRUTHS)}, vgg)
 
     def _losses(self, batch: Batch, vgg: VGG | None) -> Terms:
-        own, guess = self.settings, self.net.inpainter(*(batch[name] for name in _INPUTS))
-        weights = own.adversarial_weight, own.perceptual_weight, own.style_weight
-        return inpainting_loss(guess, batch, self.net.critics, vgg, *weights)
+        guess = self.net.inpainter(*(batch[name] for name in _INPUTS))
+        return inpainting_loss(guess, batch, self.net.critics, self.loss_weights, vgg)
 
     def measure(self, batch: Batch) -> Rows:
-        image, disparity, _, hole = inputs = [batch[name] for name in _INPUTS]
-        guess, known = self.net.inpainter(*inputs), 1 - hole
-        mean = (image * known).sum((2, 3), keepdim=True) / known.sum((2, 3), keepdim=True).clamp(min=1)
-        plain, plain_disparity = fill_from_background(image, disparity, known.bool())
+        guess, hole = self.net.inpainter(*(batch[name] for name in _INPUTS)), batch["hole"]
+        image, disparity, edges = (batch[name] for name in _TRUTHS)
+        mean = (image * (1 - hole)).sum((2, 3), keepdim=True) / (1 - hole).sum((2, 3), keepdim=True).clamp(min=1)
         errors = {
             "hole_l1": guess.image - image,
             "mean_colour_hole_l1": mean - image,
-            "background_hole_l1": plain - image,
+            "background_hole_l1": batch["image"] - image,
             "disparity_hole_l1": guess.disparity - disparity,
-            "background_disparity_hole_l1": plain_disparity - disparity,
-            "edge_hole_l1": guess.edges - batch["true_edges"],
+            "background_disparity_hole_l1": batch["disparity"] - disparity,
+            "edge_hole_l1": guess.edges - edges,
         }
         rows = {name: masked_score(error.abs(), hole) for name, error in errors.items()}
         return rows | {"hole_psnr": psnr(guess.image, image, hole), "hole_share": hole.mean((1, 2, 3))}
@@ -152,7 +159,7 @@ class Inpainting(Task):
             return {
                 "holes": image.maximum(hole),
                 "filled": image.lerp(guess.image, hole),
-                "photo": image,
+                "photo": batch["true_image"],
                 "edges": guess.edges,
                 "filled disparity": disparity.lerp(guess.disparity, hole),
             }

@@ -33,6 +33,15 @@ class Weights:
     imitation: float = 10.0
 
 
+@dataclass(frozen=True)
+class InpaintingWeights:
+    matching: float = 10.0
+    edge_pixel: float = 0.0
+    adversarial: float = 0.1
+    perceptual: float = 0.1
+    style: float = 250.0
+
+
 def focal_frequency(image: Tensor, truth: Tensor) -> Tensor:
     """The error's spectrum, weighted towards its strongest frequencies (Jiang et al., 2021)."""
     # The transform is written as real matrix products, which compile where complex numbers do not.
@@ -112,30 +121,25 @@ def _at_scale(
 
 
 def inpainting_loss(
-    guess: Guess,
-    batch: Mapping[str, Tensor],
-    critics: nn.ModuleDict,
-    vgg: VGG | None,
-    adversarial: float,
-    perceptual: float,
-    style: float,
+    guess: Guess, batch: Mapping[str, Tensor], critics: nn.ModuleDict, weights: InpaintingWeights, vgg: VGG | None
 ) -> Terms:
     """Scalars. `loss` is the generators' and the critics' together: each part's gradient reaches only its own side."""
-    image, disparity, hole = batch["image"], batch["disparity"], batch["hole"]
+    image, disparity, edges, hole = (batch[name] for name in ("true_image", "true_disparity", "true_edges", "hole"))
     shade, share = grey(image), hole.mean().clamp(min=0.01)
-    real_edges, fake_edges = (torch.cat([shade, edges], 1) for edges in (batch["true_edges"], guess.edges))
+    real_edges, fake_edges = (torch.cat([shade, lines], 1) for lines in (edges, guess.edges))
     edge_critic, edge_fooled, matching = _contest(critics["edge"], real_edges, fake_edges)
     colour_critic, colour_fooled, _ = _contest(critics["colour"], image, guess.image)
     disparity_critic, disparity_fooled, _ = _contest(critics["disparity"], disparity, guess.disparity)
+    entropy = -(torch.lerp(1 - guess.edges, guess.edges, edges) + 1e-6).log().mean()
     terms = {
-        "edge": edge_fooled + 10 * matching,
-        "colour": F.l1_loss(guess.image, image) / share + adversarial * colour_fooled,
-        "disparity": F.l1_loss(guess.disparity, disparity) / share + adversarial * disparity_fooled,
+        "edge": edge_fooled + weights.matching * matching + weights.edge_pixel * entropy,
+        "colour": F.l1_loss(guess.image, image) / share + weights.adversarial * colour_fooled,
+        "disparity": F.l1_loss(guess.disparity, disparity) / share + weights.adversarial * disparity_fooled,
         "critics": edge_critic + colour_critic + disparity_critic,
     }
     if vgg is not None:
-        terms["perceptual"] = perceptual * vgg.content(guess.image, image).mean()
-        terms["style"] = style * vgg.style(guess.image * hole, image * hole).mean()
+        terms["perceptual"] = weights.perceptual * vgg.content(guess.image, image).mean()
+        terms["style"] = weights.style * vgg.style(guess.image * hole, image * hole).mean()
     return {"loss": torch.stack(list(terms.values())).sum()} | terms
 
 

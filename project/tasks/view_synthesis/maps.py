@@ -84,7 +84,7 @@ def one_channel(values: np.ndarray) -> np.ndarray:
 
 
 def to_disparity(values: np.ndarray, depth: bool = False) -> np.ndarray:
-    """Invert `values` if they are `depth`. Gaps (NaN, infinity, a depth of 0) take the nearest known value."""
+    """Invert `values` if they are `depth`. Gaps (NaN, a depth of 0, an infinite disparity) take the nearest value."""
     if depth:
         with np.errstate(divide="ignore", over="ignore"):
             values = np.where(values > 0, 1 / values, np.float32("nan"))

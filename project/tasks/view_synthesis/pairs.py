@@ -24,8 +24,9 @@ def inpainted(view: Warp, inpainter: Inpainter, poisson: bool = True, threads: i
     """A warp's image and disparity, with its holes filled by `inpainter`."""
     known = view.known
     image, disparity, hole = view.image * known, view.disparity.clamp(max=1) * known, (~known).float()
+    given = fill_from_background(image, disparity, known) if inpainter.refine else (image, disparity)
     with _fast_precision(image.device):
-        guess = inpainter(image, disparity, canny(grey(image), known, threads), hole)
+        guess = inpainter(*given, canny(grey(image), known, threads), hole)
     image = merge(image, guess.image, hole).clamp(0, 1) if poisson else torch.where(known, image, guess.image)
     return image, torch.where(known, disparity, guess.disparity)
 
@@ -37,15 +38,19 @@ def _fast_precision(device: torch.device) -> AbstractContextManager[Any]:
 
 
 def make_holes(image: Tensor, disparity: Tensor, pose: Tensor, threads: int = 1) -> dict[str, Tensor]:
-    """Stage 1. What is lost on the way to `pose` and back is a hole whose true content the photo has."""
+    """Stage 1. What is lost on the way to `pose` and back is a hole whose true content the photo has.
+
+    The inputs' holes hold the fill from the background.
+    """
     there = warp(image, disparity, pose)
-    kept = there.disparity * there.known
-    known = warp(there.image, kept, invert(pose), visibility(kept) * there.known).known
+    known = warp(there.image, there.disparity, invert(pose), visibility(there.disparity) * there.known).known
     shade = grey(image)
     # The input's edges are traced without the holes, so that they give nothing away.
     edges = canny(torch.cat([shade * known, shade]), torch.cat([known, torch.ones_like(known)]), threads)
     given, true = edges.chunk(2)
-    return {"image": image, "disparity": disparity, "hole": (~known).float(), "edges": given, "true_edges": true}
+    filled, filled_disparity = fill_from_background(image, disparity, known)
+    inputs = {"image": filled, "disparity": filled_disparity, "edges": given, "hole": (~known).float()}
+    return _one_layout(inputs | {"true_image": image, "true_disparity": disparity, "true_edges": true})
 
 
 @dataclass
@@ -73,5 +78,9 @@ class PairMaker:
             "occlusion": (~warp(source, nearness, back).known).float(),
             "imitation": torch.from_numpy(places).to(image.device),
         }
-        # One layout for every batch, or a compiled step would be compiled again.
-        return {name: part.clone(memory_format=torch.contiguous_format) for name, part in pair.items()}
+        return _one_layout(pair)
+
+
+def _one_layout(batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A compiled step would be compiled again for other strides."""
+    return {name: part.clone(memory_format=torch.contiguous_format) for name, part in batch.items()}

@@ -124,7 +124,7 @@ def destinations(subjects: Sequence[Subject], output: Path, ending: str) -> dict
             name: output / f"{path if alike else path.with_suffix('')}{ending}"
             for name, path in zip(names, relative, strict=True)
         }
-    sources = {Path(part).resolve() for s in subjects for part in (s.photo.source, s.map) if isinstance(part, Path)}
+    sources = {part.resolve() for s in subjects for part in (s.photo.source, s.map) if isinstance(part, Path)}
     if clash := next((file for file in files.values() if file.resolve() in sources), None):
         raise UserError(f"{clash} is one of the inputs. Choose another --output.")
     return files

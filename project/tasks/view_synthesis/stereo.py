@@ -10,6 +10,7 @@ import torch
 from project.data.decode import read_image
 from project.data.samples import Batch, Request, Samples
 from project.data.scan import IMAGE_ENDINGS, ending, scan
+from project.data.threads import stream_map
 from project.errors import UserError
 from project.tasks.view_synthesis import maps
 from project.tasks.view_synthesis.camera import FOCAL
@@ -19,6 +20,12 @@ _LONGEST = 1024  # pixels; larger pairs are scored shrunk
 _PNG_UNITS = 256  # to a pixel
 
 
+def holds_stereo(root: Path) -> bool:
+    """Whether `root` or a folder directly in it has a `disparity_left` file."""
+    folders = [root, *(entry.path for entry in os.scandir(root) if entry.is_dir() and entry.name[0] != ".")]
+    return any(name.lower().startswith(f"{_PARTS[2]}.") for folder in folders for name in os.listdir(folder))
+
+
 @dataclass
 class StereoPairs(Samples):
     """Pairs differ in size, so a batch is a list of `pairs`, each of tensors with a first axis of 1."""
@@ -26,11 +33,7 @@ class StereoPairs(Samples):
     scenes: list[tuple[Path, ...]]  # the files of `_PARTS`
 
     @classmethod
-    def find(cls, root: Path) -> "StereoPairs | None":
-        """The folders at or directly below `root` that hold a `disparity_left` file, if there are any."""
-        folders = [root, *sorted(Path(entry.path) for entry in os.scandir(root) if entry.is_dir())]
-        if not any(any(folder.glob("[Dd][Ii][Ss][Pp][Aa][Rr][Ii][Tt][Yy]_[Ll][Ee][Ff][Tt].*")) for folder in folders):
-            return None
+    def of(cls, root: Path) -> "StereoPairs":
         scenes: dict[Path, dict[str, Path]] = {}
         for path in (root / name for name in scan(root, IMAGE_ENDINGS | maps.MAP_ENDINGS)):
             if path.stem.lower() in _PARTS:
@@ -38,7 +41,10 @@ class StereoPairs(Samples):
         for folder, files in scenes.items():
             if lacking := [part for part in _PARTS if part not in files]:
                 raise UserError(f"The stereo pair {folder} has no {lacking[0]}.png. Add it, or remove the folder.")
-        return cls([tuple(files[part] for part in _PARTS) for files in scenes.values()])
+        pairs = cls([tuple(files[part] for part in _PARTS) for files in scenes.values()])
+        for _ in stream_map(pairs._pair, range(len(pairs))):
+            pass  # a bad file should stop a run before it trains
+        return pairs
 
     def __len__(self) -> int:
         return len(self.scenes)
