@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from project.data.tables import column_key, read_table, read_text
 from project.errors import UserError, some
+from project.files import PathLike
 from project.tasks.grounding.words import tidy
 
 BoxFormat = Literal["xywh", "xyxy"]
@@ -33,7 +34,7 @@ class Expression(NamedTuple):
     split: str = ""
 
 
-def find_table(root: Path, name: str | None) -> Path:
+def find_table(root: Path, name: PathLike | None) -> Path:
     if name is not None:
         if not (path := root / Path(name).expanduser()).is_file():
             raise UserError(f"data.file: {path} does not exist. Give the table's path, starting from data.root.")

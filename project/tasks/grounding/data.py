@@ -123,7 +123,7 @@ class GroundingData(DataModule):
         return split("train") if training else None, split(self.split)
 
     def _table(self, root: Path, training: bool) -> tuple[Split | None, Split | None]:
-        path = find_table(root, self.file and str(self.file))  # type: ignore[arg-type]
+        path = find_table(root, self.file)
         columns = self.image_column, self.phrase_column, self.split_column, self.box_columns
         expressions, named = read_annotations(path, *columns)
         form = self.box_format or named or "xywh"
@@ -160,7 +160,8 @@ class GroundingData(DataModule):
         if unused := Counter(labels[~(train | val | scored)]):
             log.info("Rows of other splits are left alone: %s", some(f"{n:,} {label}" for label, n in unused.items()))
         if name == "val" and validation in (None, "test") and val.any():
-            log.info("%s has no val rows, so %s.", path.name, "test serves" if validation else "images are held out")
+            scope = "its test rows" if validation else "held-out images (data.split=all takes every row)"
+            log.info("%s has no val rows, so the scores are of %s.", path.name, scope)
         return train, scored
 
     def _folder(self, root: Path) -> Path:
@@ -182,14 +183,10 @@ class GroundingData(DataModule):
         split = split.only(split.images.pack.usable(split.rows, training, self.problems))
         sides = _sides(split)
         found = faults(split.boxes, sides)
-        wrong = {
-            split.places[
-                i
-            ]: f"the box {split.boxes[i].round(1).tolist()} is {found[i]} of {sides[i, 0]} x {sides[i, 1]}"
-            if found[i] != "empty"
-            else f"the box {split.boxes[i].round(1).tolist()} is empty"
-            for i in np.flatnonzero(found)
-        }
+        wrong = {}
+        for row in np.flatnonzero(found):
+            image = "" if found[row] == "empty" else " of {} x {}".format(*sides[row])
+            wrong[split.places[row]] = f"the box {split.boxes[row].round(1).tolist()} is {found[row]}{image}"
         split.boxes = split.boxes.clip(0, np.tile(sides, 2))
         if not wrong:
             return split
