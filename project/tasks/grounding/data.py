@@ -50,6 +50,8 @@ class GroundingData(DataModule):
     whole_pixels: truncate boxes at every stage, as the original does.
     """
 
+    of_root = ("file", "image_folder")
+
     batch_size: Count = 64
     image_size: Count = 256
     dataset: Dataset | None = None

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torchvision.ops import nms
-from tqdm import tqdm
 
 from project.data import pictures
-from project.data.inputs import Input, find_inputs, read_inputs
+from project.data.inputs import Input, find_inputs, in_batches, read_inputs
 from project.data.loader import upload
 from project.data.scan import ending
 from project.data.threads import in_chunks
@@ -140,13 +139,11 @@ def ground(
     files = dict(zip(asked, _picture_names(list(asked)), strict=True))
     prepared = read_inputs([question.entry for question in questions], prepare, facts["exif"])
     count, matches = 1 if top_k == 1 else _CANDIDATES_PER_BOX * top_k, {}
-    for chunk in in_chunks(
-        tqdm(prepared, total=len(asked), unit="image", leave=False, delay=2, disable=None), batch_size
-    ):
-        images = upload(torch.from_numpy(np.stack([view for _, (_, view, _) in chunk])), net.normalise.mean.device)
-        phrases = [list(asked[entry.name].values()) for entry, _ in chunk]
-        found = locate(net, tokeniser, images.permute(0, 3, 1, 2), phrases, batch_size, count)
-        for (entry, (letterbox, _, shown)), answers in zip(chunk, found, strict=True):
+    views = (((entry, letterbox, shown), view) for entry, (letterbox, view, shown) in prepared)
+    for tags, images in in_batches(views, batch_size, net.normalise.mean.device):
+        phrases = [list(asked[entry.name].values()) for entry, _, _ in tags]
+        found = locate(net, tokeniser, images, phrases, batch_size, count)
+        for (entry, letterbox, shown), answers in zip(tags, found, strict=True):
             own = {
                 place: Match.of(entry.name, phrase, _distinct(answer, letterbox, top_k))
                 for (place, phrase), answer in zip(asked[entry.name].items(), answers, strict=True)

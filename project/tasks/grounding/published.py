@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import pyarrow.parquet as pq
 
 from project.data.packing import Item, Source
-from project.data.scan import listed
+from project.data.scan import listed, subfolders
 from project.data.tables import read_text
 from project.errors import UserError
 from project.tasks.grounding.annotations import Expression
@@ -195,10 +195,7 @@ class Published:
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    if not os.access(folder, os.R_OK):
-        return []
-    with os.scandir(folder) as entries:
-        return sorted(Path(entry.path) for entry in entries if entry.is_dir() and entry.name[0] != ".")
+    return [folder / name for name in subfolders(folder)] if os.access(folder, os.R_OK) else []
 
 
 def _rows(paths: list[Path], *columns: str) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -129,6 +129,15 @@ def test_a_simclr_checkpoint_fills_the_trunk(backbone, tmp_path):
         assert torch.equal(own, given)
 
 
+def test_another_root_is_scored_on_its_own_table_and_images(tmp_path):
+    old = table(tmp_path / "old")
+    places = f"data.root={old}", f"data.file={old}/annotations.jsonl", f"data.image_folder={old}"
+    support.run("train", *SHORT, *places, "run.dir=run").succeeded()
+    new = table(tmp_path / "new", [ROWS[4] | {"phrase": "new"}])
+    support.run("evaluate", "checkpoint=run", f"data.root={new}", "run.dir=scored").succeeded()
+    assert [(row["image"], row["phrase"]) for row in lines("scored/predictions.jsonl")] == [(str(new / "2.jpg"), "new")]
+
+
 def test_published_anchors_are_scaled_unless_told_otherwise():
     for scaled, width in ((True, 329 * 64 / 416), (False, 329)):
         model = project.build(*TINY, "model.anchors=referit", f"model.scale_anchors={scaled}").model
