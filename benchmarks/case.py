@@ -19,3 +19,6 @@ class Case:
     baseline: Callable[[Any, Any, int], float] | None = None
     # Further figures of this workload by name, from (checkpoint, root).
     extras: Callable[[Path, Path], dict[str, float]] | None = None
+    many: int = 16  # inputs to predict on at once for the small input, and ten times as many for the large
+    ending: str | None = None  # of predict's output; by default the task's usual one
+    whole: bool = True  # false for a variant of another case, of which only training on the small input is timed

@@ -1,0 +1,42 @@
+"""Time the workloads. `--only NAME` runs a part, and one case takes under ten minutes."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import torch
+
+from benchmarks import report
+from benchmarks.suite import CUDA, Job, all_cases
+from project.data.threads import cores
+from project.files import write_json, write_text
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks", description=__doc__, epilog=f"Cases: {'; '.join(all_cases())}"
+    )
+    parser.add_argument("--only", nargs="+", default=[""], help="cases whose names contain one of these")
+    parser.add_argument("--scales", nargs="+", type=int, default=[1, 10], help="sizes, as multiples of the small input")
+    parser.add_argument("--interfaces", nargs="+", choices=["command", "python"], default=["command", "python"])
+    parser.add_argument("--steps", type=int, default=100 if CUDA else 8)
+    parser.add_argument("--output", type=Path, default=Path("runs/bench"), help="folder for the JSON, table and chart")
+    arguments = parser.parse_args()
+    hardware = f"{torch.cuda.get_device_name() + ', ' if CUDA else ''}{cores()} CPU cores, torch {torch.__version__}"
+    cases = [case for name, case in all_cases().items() if any(part in name for part in arguments.only)]
+    if not cases:
+        parser.error(f"no case matches. There are: {'; '.join(all_cases())}")
+    rows: list[report.Row] = []
+    for case in cases:
+        for scale in arguments.scales if case.whole else [1]:
+            print(f"{case.name}, x{scale}", flush=True)
+            with tempfile.TemporaryDirectory() as folder:
+                rows += Job(case.name, scale, arguments.steps, Path(folder)).run(arguments.interfaces)
+            write_json(arguments.output / "results.json", {"hardware": hardware, "rows": rows})
+    write_text(arguments.output / "results.md", report.table(rows))
+    report.chart(rows, hardware, arguments.output / "training.png")
+    print(f"\n{hardware}\n\n{report.table(rows)}\n\nSaved in {arguments.output}")
+
+
+if __name__ == "__main__":
+    main()
