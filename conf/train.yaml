@@ -5,6 +5,7 @@ defaults:
   - task: null
   - recipe: null
   - optimizer: null
+  - cluster: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

@@ -5,6 +5,7 @@ To list them: python -m project.predict CHECKPOINT --help
 """
 
 import sys
+from pathlib import Path
 
 from project.engine import console
 from project.engine.flags import check_output, parse_with, peek, program_parser
@@ -27,6 +28,8 @@ def main() -> None:
     arguments, options = parse_with(parser, task.predict_to)
     if arguments.checkpoint != source:
         raise UserError("Put the checkpoint first, before any option.")
+    if arguments.output.resolve() in {Path(name).resolve() for name in arguments.inputs}:
+        raise UserError(f"{arguments.output} is an input. Choose another --output.")
     check_output(arguments.output, task.outputs, arguments.overwrite)
     if task.trained_on and task.trained_on["arguments"]["root"] is None:
         console.log.info(

@@ -52,8 +52,8 @@ class Crops:
         staged: Batch = {"views": views}
         if len(device):
             buffer, layouts = (self._resident_images if resident else self._decode_on_device)(rows[device], request)
-            geometry = (upload(torch.from_numpy(array), request.device) for array in (windows[device], layouts))
-            staged["kernel"] = [buffer, *filters(*geometry, size, tap_count(shrinkage(windows[device]).max()))]  # type: ignore[call-arg]
+            boxes, strides = (upload(torch.from_numpy(array), request.device) for array in (windows[device], layouts))
+            staged["kernel"] = [buffer, *filters(boxes, strides, size, tap_count(shrinkage(windows[device]).max()))]
             staged["order"] = torch.from_numpy(np.argsort(np.concatenate([host, device])))
         wait()
         return staged

@@ -36,7 +36,8 @@ _SCHEMA = pa.schema(
 )
 
 
-class Place(NamedTuple):
+@dataclass(slots=True)
+class Place:
     """A run of bytes in a file. A `length` of -1 reaches its end."""
 
     file: str
@@ -112,7 +113,7 @@ def _write(source: Source, short_side: int | None, folder: Path) -> None:
         def store(item: Item, data: bytes, header: Header) -> tuple[object, ...]:
             file, offset = "", blob.tell()
             if in_place and isinstance(item.read, Place):
-                file, offset, _ = item.read
+                file, offset = item.read.file, item.read.offset
             else:
                 blob.write(data)
             name, group, path = map(os.fsencode, (item.name, item.group, file))

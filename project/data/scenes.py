@@ -114,7 +114,9 @@ def make_scene(
     disparity = 0.05 + 0.2 * y / height
     shapes: list[Shape] = []
     for nearness in np.sort(rng.uniform(0.35, 1, rng.integers(count[0], count[1] + 1))):
-        kind, colour, pattern = (str(names[rng.integers(len(names))]) for names in (kinds, list(COLOURS), patterns))
+        kind, colour, pattern = (
+            str(names[int(rng.integers(len(names)))]) for names in (kinds, list(COLOURS), patterns)
+        )
         angle = np.radians(rng.uniform(-turn, turn))
         sides = rng.uniform(*extent) * rng.permutation([1, rng.uniform(1 / stretch, 1)])
         outline = OUTLINES[kind] * sides @ np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])

@@ -106,7 +106,9 @@ def resolve(program: str, overrides: Sequence[str]) -> Config:
         raise UserError(
             f"recipe={recipe} is not a recipe of task={task}. Leave out task=, or choose one of its recipes."
         )
-    if recipe is None and config["data"]["root"] is None:
+    # A task that generates data by default has no need of a demo recipe.
+    generates = config["data"]["demo"] and "data.demo" not in map(key_of, overrides)
+    if recipe is None and config["data"]["root"] is None and not generates:
         return resolve(program, [*(o for o in overrides if key_of(o) != "recipe"), f"recipe={task}/demo"])
     return {"task": task, "recipe": recipe} | config
 
@@ -116,7 +118,7 @@ def _plain(config: DictConfig) -> Config:
 
 
 def flattened(config: Config, prefix: str = "") -> Config:
-    flat = {}
+    flat: Config = {}
     for key, value in config.items():
         flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
     return flat

@@ -22,6 +22,7 @@ _NOISE = (
     r".*Precision .* is not supported by the model summary",
     r".*Grad strides do not match bucket view strides",
     r".*GPU available but not used",
+    r".*TensorFloat32 tensor cores",  # what is left in float32 is meant to be exact
 )
 
 

@@ -8,10 +8,23 @@ from typing import Any
 
 import torch
 from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator
+from lightning.pytorch.plugins import TorchSyncBatchNorm
+from timm.layers import convert_sync_batchnorm
+from torch import nn
 
 from project.errors import UserError
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's option numbers
+
+
+class SyncNorms(TorchSyncBatchNorm):
+    """Synchronised batch norm that keeps the activations inside timm's norm layers, which torch's conversion drops."""
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        return convert_sync_batchnorm(model)
+
+    def revert(self, model: nn.Module) -> nn.Module:
+        return model  # outside distributed training, these layers are ordinary batch norm
 
 
 def device_type(accelerator: Any) -> str:

@@ -78,10 +78,14 @@ def _hydra_job(program: str, launch_id: str, single: list[Config]) -> float | No
 def _split(arguments: list[str]) -> tuple[list[str], list[str], bool]:
     """Part Hydra's flags from the overrides, wherever they stand, and say whether this is a sweep."""
     flags: list[str] = []
-    overrides = []
+    overrides: list[str] = []
     for before, argument in zip(["", *arguments], arguments, strict=False):
         is_value = before in ("--config-dir", "-cd") or (before in _FLAGS_WITH_VALUES and "=" not in argument)
         (flags if is_value or argument.startswith("-") else overrides).append(argument)
         if before in ("--config-dir", "-cd") or argument.startswith("--config-dir="):
             refuse_shadowed(Path(argument.removeprefix("--config-dir=")))
-    return flags, overrides, bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & {*arguments})
+    # Hydra hands only sweeps to a cluster's launcher.
+    sweep = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & {*arguments}) or "cluster" in map(key_of, overrides)
+    flags = [flag for flag in flags if flag not in ("-m", "--multirun")]
+    only_shows = any(flag.partition("=")[0] in ("--cfg", "-c", "--info", "-i") for flag in flags)
+    return [*flags, "--multirun"] if sweep and not only_shows else flags, overrides, sweep

@@ -184,7 +184,7 @@ class LoopModule(LightningModule):
         self.after_step()
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
-        every = self.trainer.log_every_n_steps or self.total_steps
+        every = self.trainer.log_every_n_steps or self.total_steps  # type: ignore[attr-defined]
         if self.position.is_current(self.trainer) and (
             self.global_step % every == 0 or self.global_step == self.total_steps
         ):

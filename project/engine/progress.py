@@ -61,6 +61,8 @@ class Progress(Callback):
         if step == self._warm_at:
             synchronise(task.device)
             self.samples, self.seconds, self.waited, self._since = 0, 0.0, 0.0, time.perf_counter()
+        if step >= task.total_steps:
+            self._pause(task)
         if self._bar is not None:
             self._bar.set_description(f"Epoch {trainer.current_epoch + 1}", refresh=False)
             self._bar.set_postfix_str(status, refresh=False)

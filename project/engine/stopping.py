@@ -3,6 +3,7 @@
 import signal
 import threading
 from types import FrameType
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,7 +16,7 @@ class StopFlag:
     def __init__(self, trainer: Trainer) -> None:
         self._signal = signal.SIGTERM if trainer.received_sigterm else 0
         # A group on the host, so that agreeing never waits for a GPU.
-        self._group = dist.new_group(backend="gloo") if trainer.world_size > 1 else None
+        self._group: Any = dist.new_group(backend="gloo") if trainer.world_size > 1 else None
         skip_signal_broadcast(trainer)
         if threading.current_thread() is threading.main_thread():
             # Lightning puts the earlier handlers back when it is done.

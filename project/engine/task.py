@@ -9,11 +9,13 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 import lightning
 import numpy as np
 import torch
+from lightning.pytorch.plugins import TorchSyncBatchNorm
 from torch import nn
 
 from project.engine.arguments import class_path, construct, given_arguments, plain
 from project.engine.checkpoint import ENTRY, FORMAT, check_format, read_checkpoint, write_checkpoint
 from project.engine.datamodule import DataModule
+from project.engine.devices import SyncNorms
 from project.engine.loop import LoopModule
 from project.engine.optimizer import OptimizerSettings
 from project.engine.position import Position
@@ -166,6 +168,8 @@ class Task(LoopModule):
         if not isinstance(data, DataModule):
             raise UserError(f"{type(self).__name__} trains on its task's data module: trainer.fit(model, data).")
         self.prepare(data)
+        if type(getattr(self.trainer.strategy, "_layer_sync", None)) is TorchSyncBatchNorm:
+            self.trainer.strategy._layer_sync = SyncNorms()  # type: ignore[attr-defined]
         if stage == "fit":
             self.position = Position()
             self.trained_on = {"class": class_path(type(data)), "arguments": data.arguments, "size": len(data.training)}

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import hydra
-import torch
 from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -59,8 +58,6 @@ class RunTrainer(Trainer):
         plain = {key: value for key, value in given.items() if value != "auto" and key not in _OBJECTS}
         checked(Trainer.__init__, plain, "trainer")
         device = device_type(given["accelerator"])
-        if device == "cuda":
-            torch.set_float32_matmul_precision("highest" if given["precision"] in (32, "32-true") else "high")
         automatic = {
             "precision": default_precision(device),
             "sync_batchnorm": device == "cuda" and (given["devices"] != 1 or given["num_nodes"] > 1),

@@ -80,6 +80,19 @@ def test_stock_trainer_resumes_and_reloads():
     assert longer.global_step == 2 * trainer.global_step
 
 
+def test_synchronised_batch_norm_keeps_the_network_as_it_is():
+    settings = ["model.backbone=test_efficientnet", "model.backbone_args=null", "model.ema=null"]
+    model, data, _ = project.build(*TINY["imagenet"], *settings)
+    images = torch.rand(2, 3, 32, 32)
+    expected = model.eval()(images)
+    model.trainer = trainer = lightning.Trainer(strategy="ddp", sync_batchnorm=True)
+    trainer.datamodule = data
+    model.setup("fit")
+    for change in (trainer.strategy._layer_sync.apply, trainer.strategy._layer_sync.revert):
+        assert torch.equal(change(model).eval()(images), expected)
+        assert any(isinstance(layer, torch.nn.SyncBatchNorm) for layer in model.modules())
+
+
 def test_seeds_differ_and_repeat():
     for folder, seed in [("a", 0), ("b", 0), ("c", 1)]:
         run("train", *TINY["simclr"], "trainer.max_steps=2", f"seed={seed}", f"run.dir={folder}").succeeded()

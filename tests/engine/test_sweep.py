@@ -8,6 +8,7 @@ import pytest
 import torch
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
 
 from tests.support import free_port, launch, metrics, run, run_on, weights
 from tests.workloads import TINY
@@ -17,6 +18,14 @@ SIMCLR = TINY["simclr"]
 
 def table(folder):
     return list(csv.DictReader(Path(folder, "results.csv").read_text().splitlines()))
+
+
+def finished(processes):
+    try:
+        return [process.wait(300) for process in processes]
+    finally:
+        for process in processes:
+            process.terminate()
 
 
 def test_a_failing_job_stops_no_other():
@@ -29,10 +38,10 @@ def test_a_failing_job_stops_no_other():
         folder = Path("my sweep", row["job"])
         assert float(row["val/loss"]) == metrics(folder)["val/loss"] and f"{float(row['val/loss']):.4f}" in result.text
         assert "2 x cpu" in (folder / "train.log").read_text()
-        assert "_hparams_/session_start_info" in EventAccumulator(str(folder / "tensorboard")).Reload().summary_metadata
-        assert yaml.safe_load((folder / "tensorboard/hparams.yaml").read_text())["data.batch_size"] == int(
-            row["data.batch_size"]
-        )
+        events = EventAccumulator(str(folder / "tensorboard")).Reload()
+        session = parse_session_start_info_plugin_data(events.PluginTagToContent("hparams")[SESSION_START_INFO_TAG])
+        assert session.hparams["data.batch_size"].number_value == int(row["data.batch_size"])
+        assert events.Scalars("val/loss")[-1].value == pytest.approx(float(row["val/loss"]))
     assert sorted(os.listdir()) == ["my sweep"]
 
 
@@ -52,9 +61,19 @@ def test_optuna_gets_each_jobs_score():
 @pytest.mark.slow
 def test_slurm_config_with_submitits_local_executor():
     assert "submitit" in launch("train", *SIMCLR, "cluster=slurm", "--cfg", "hydra").succeeded().text
-    local = ["cluster=slurm", "hydra/launcher=submitit_local", "trainer.devices=2"]
+    local = ["cluster=slurm", "hydra/launcher=submitit_local", "hydra.launcher.gpus_per_node=0"]
     launch("train", *SIMCLR, *local, "seed=0,1", "run.dir=sweep").succeeded()
     assert [row["status"] for row in table("sweep")] == ["done", "done"]
+
+
+@pytest.mark.slow
+def test_ranks_that_slurm_starts():
+    job = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_JOB_NAME": "test", "SLURM_NODEID": "0"}
+    job |= {"SLURM_NODELIST": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    command = [sys.executable, "-m", "project.train", "-m", *SIMCLR, "trainer.devices=2", "run.dir=sweep"]
+    tasks = [subprocess.Popen(command, env=os.environ | job | {"SLURM_PROCID": n, "SLURM_LOCALID": n}) for n in "01"]
+    assert finished(tasks) == [0, 0]
+    assert "2 x cpu" in Path("sweep/0/train.log").read_text() and len(table("sweep")) == 1
 
 
 @pytest.mark.slow
@@ -70,11 +89,7 @@ def test_two_nodes_give_the_result_of_two_devices():
         )
         for node in range(2)
     ]
-    try:
-        assert [node.wait(300) for node in nodes] == [0, 0]
-    finally:
-        for node in nodes:
-            node.terminate()
+    assert finished(nodes) == [0, 0]
     run_on(2, "train", *SIMCLR, "run.dir=devices").succeeded()
     torch.testing.assert_close(weights("nodes"), weights("devices"), rtol=0, atol=0)
     assert metrics("nodes") == metrics("devices") and Path("cache1/packs").exists()

@@ -261,8 +261,6 @@ class Grounding(Task):
         phrase_column: a table's column of phrases
         batch_size: images, and phrases, handled at once
         """
-        if any(Path(name).resolve() == output.resolve() for name in inputs):
-            raise UserError(f"{output} is an input. Choose another --output.")
         columns = {"image_column": image_column, "phrase_column": phrase_column}
         matches = self.predict(inputs, phrase, top_k=top_k, draw=draw, batch_size=batch_size, **columns)
         write_json_lines(output, [match.record(top_k > 1) for match in matches])

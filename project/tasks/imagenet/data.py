@@ -79,7 +79,7 @@ class ImageNetData(DataModule):
         train, scored = source.find("train") if training else None, source.find(self.split)
         if scored is None:
             whole = train or source.find("train") or source.find(None)
-            if whole is None or self.split not in ("val", "train"):
+            if whole is None or self.split not in ("val", "train", *([] if training else ["all"])):
                 raise UserError(f"{root} has no split named {self.split}. Check data.root and data.split.")
             train, scored = self._split(whole) if training else (None, whole)
             self._unsplit = not training
@@ -92,7 +92,7 @@ class ImageNetData(DataModule):
         self.classes = sorted(set(names), key=int if all(name.isdecimal() for name in names) else None)
         if train:
             self._check_classes(train)
-            settings = {field.name: getattr(self, field.name, None) for field in fields(Augmentation)}
+            settings: dict[str, Any] = {field.name: getattr(self, field.name, None) for field in fields(Augmentation)}
             settings["pipeline"] = None if self.augment is None else Pipeline(self.augment)
             self.training = TrainingViews(*self._samples(train, True), self.image_size, 0, Augmentation(**settings))
         # Which images of an unsplit root are scored, and so must be readable, is settled in `adopt`.
@@ -100,7 +100,7 @@ class ImageNetData(DataModule):
 
     def adopt(self, facts: dict[str, Any]) -> None:
         train, scored = self._parts
-        if self._unsplit and facts["held_out"]:
+        if self._unsplit and facts["held_out"] and self.split != "all":
             held = np.isin(scored.pack.keys(), facts["held_out"])
             if 2 * held.sum() >= len(facts["held_out"]):
                 log.info("This is the training data, so only the %s images held out of it count.", f"{held.sum():,}")

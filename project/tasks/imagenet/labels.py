@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
+from project.data.folders import split_names
 from project.data.tables import read_table, read_text
 from project.errors import UserError
 
@@ -17,7 +18,7 @@ _DEVKIT = "ILSVRC2012_validation_ground_truth.txt"
 
 
 def table_labels(file: Path) -> dict[str, dict[str, str]]:
-    """{split: {path: label}}, with the split '' for a table that has no such column."""
+    """{split: {path: label}}, by the split column or the folders `train/` and `val/`. Otherwise the split is ''."""
     splits: dict[str, dict[str, str]] = {}
     earlier: dict[str, tuple[int, str, str]] = {}
     spellings: dict[str, str] = {}
@@ -31,6 +32,9 @@ def table_labels(file: Path) -> dict[str, dict[str, str]]:
         if earlier.setdefault(path, (line, label, split))[1:] != (label, split):
             raise UserError(f"{file}, line {line}: {path} has another label or split on line {earlier[path][0]}.")
         splits.setdefault(split, {})[path] = label
+    folders = {path: path.partition("/")[0].lower() for path in splits.get("", ())}
+    if "train" in (names := set(folders.values())) and names <= {"train", *split_names("val")}:
+        return {name: {path: splits[""][path] for path in folders if folders[path] == name} for name in names}
     return splits
 
 

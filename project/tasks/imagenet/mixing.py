@@ -23,7 +23,7 @@ def erasing_boxes(draws: np.ndarray, size: int, chance: float) -> np.ndarray:
     area = size**2 * (0.02 + 0.31 * draws[:, :_TRIES])
     aspect = 0.3 * (3.3 / 0.3) ** draws[:, _TRIES : 2 * _TRIES]
     sides = np.stack([np.sqrt(area * aspect), np.sqrt(area / aspect)], axis=-1).round()  # (N, tries, 2)
-    fits = (sides < size).all(-1)
+    fits = sides.max(axis=-1) < size
     side = sides[np.arange(len(draws)), fits.argmax(1)] * (fits.any(1) & (draws[:, -1] < chance))[:, None]
     corner = np.floor(draws[:, -3:-1] * (size - side + 1))
     return np.concatenate([corner, corner + side], axis=1)

@@ -44,15 +44,18 @@ class Root:
 
     def find(self, split: str | None) -> Labelled | None:
         names = split_names(split) if split else ("",)
-        if self.splits:
-            return next((self._from_table(name) for name in names if name in self.splits), None)
+        if in_table := [name for name in names if name in self.splits]:
+            return self._from_table(in_table[0])
+        if self.splits:  # training images may lie in class folders, beside a table for the others
+            folder = split_folder(self.images, "train") if split == "train" and "" not in self.splits else None
+            return self._from_folder(folder) if folder else None
         if self.shards:
             for name in names:
                 if files := [file for file in self.shards if not name or name in words_of(file)]:
                     return self._from_shards(files)
             return None
         folder = split_folder(self.images, split) if split else self.images
-        return folder and self._from_folder(folder)
+        return self._from_folder(folder) if folder else None
 
     def _tables(self, table: str | None) -> dict[str, dict[str, str]]:
         if table:
@@ -99,7 +102,7 @@ class Root:
             return self._labelled(pack, *np.unique(official, return_inverse=True))
         if "" in names:
             raise UserError(
-                f"{pack.path(labels.argmin())} lies in no class folder. Put each image in a folder named after its "
+                f"{pack.path(int(labels.argmin()))} lies in no class folder. Put each image in a folder named after its "
                 "class, or list them in a labels.csv with the columns path and label. If this is one class's folder, "
                 "give the folder above it."
             )

@@ -73,7 +73,8 @@ def frame_source(listing: Listing, fps: float, interval: float, gap: float | Non
 
     def items() -> Iterator[Item]:
         for clip, files in sorted(clips.items()):
-            is_anchor, due = video.Ticks(interval), []
+            is_anchor = video.Ticks(interval)
+            due: list[float] = []  # the times from which earlier anchors want a partner
             for item in frames(files):
                 is_partner = any(time <= item.time for time in due)
                 due = [time for time in due if time > item.time]

@@ -81,6 +81,20 @@ def two_tables(samples):
         Path(f"root/{split}.tsv").write_text("\n".join(["path\tlabel", *rows]))
 
 
+def table_of_split_folders(samples):
+    rows = ["path,label"]
+    for split, pairs in samples.items():
+        rows += [
+            f"{split}/{name},{label}" for name, (_, label) in zip(flat(f"root/{split}", pairs), pairs, strict=True)
+        ]
+    Path("root/labels.csv").write_text("\n".join(rows))
+
+
+def table_for_validation_only(samples):
+    two_tables({"val": samples["val"]})
+    shutil.copytree(samples["train"][0][0].parents[1], "root/train")
+
+
 def parquet(samples):
     Path("root/data").mkdir(parents=True)
     names = CLASSES[::-1]
@@ -109,7 +123,10 @@ def webdataset(samples):
                     archive.addfile(member, io.BytesIO(data))
 
 
-@pytest.mark.parametrize("write", [kaggle, devkit, one_table, two_tables, parquet, webdataset])
+@pytest.mark.parametrize(
+    "write",
+    [kaggle, devkit, one_table, two_tables, table_of_split_folders, table_for_validation_only, parquet, webdataset],
+)
 def test_each_input_form_gives_the_same_scores(trained, write):
     folder, samples = trained
     write(samples)

@@ -1,0 +1,13 @@
+# @package _global_
+# Submit the run, or each job of a sweep, to SLURM. This needs: pip install hydra-submitit-launcher
+#   python -m project.train cluster=slurm task=imagenet data.root=FOLDER trainer.devices=4 hydra.launcher.partition=gpu
+defaults:
+  - override /hydra/launcher: submitit_slurm
+
+hydra:
+  launcher:
+    nodes: ${trainer.num_nodes}
+    tasks_per_node: ${trainer.devices}
+    gpus_per_node: ${trainer.devices}
+    cpus_per_task: 12
+    timeout_min: 1440
