@@ -74,7 +74,7 @@ def summarise(tiles: Sequence[Matches]) -> dict[str, float]:
         if not truths:
             continue
         precision = [_average_precision(row[row >= 0], truths) for row in outcome]
-        scores |= {f"ap{size}": np.mean(precision), f"ar{size}": (outcome == 1).sum(1).mean() / truths}
+        scores |= {f"ap{size}": float(np.mean(precision)), f"ar{size}": (outcome == 1).sum(1).mean() / truths}
         if not size:
             scores |= {"ap50": precision[0], "ap75": precision[5]}
             scores |= {f"ar{most}": (outcome[:, ranks < most] == 1).sum(1).mean() / truths for most in (1, 10)}

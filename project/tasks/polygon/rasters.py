@@ -138,9 +138,11 @@ def open_or_fail(entry: Input, exif: bool = True) -> Raster | UserError:
 class Reader:
     """An open raster, for one thread at a time. `bands` are counted from 1; by default they are red, green, blue."""
 
+    file: Any  # a rasterio data set, or a photo's pixels
+
     def __init__(self, raster: Raster, bands: Bands = None) -> None:
         self.raster, self.palette = raster, None
-        self.file: Any = _dataset(raster.entry) if raster.windowed else raster.entry.image(raster.exif)
+        self.file = _dataset(raster.entry) if raster.windowed else raster.entry.image(raster.exif)
         kinds = [kind.name for kind in self.file.colorinterp] if raster.windowed else ["red", "green", "blue"]
         if bands and max(bands) > len(kinds):
             raise UserError(

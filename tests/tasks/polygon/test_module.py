@@ -62,6 +62,18 @@ def test_the_originals_settings_train_and_add_published_scores(geometry):
     assert project.load("run").facts["look"]["resolution"] == pytest.approx([0.5, 0.5], rel=0.01)
 
 
+def test_evaluating_elsewhere_uses_the_labels_there_at_the_models_resolution():
+    houses = maps.write_town("root")
+    own = ["data.root=root", "data.labels_path=houses.geojson", "data.resolution=auto", "trainer.max_epochs=1"]
+    support.run("train", *TINY, *own, "run.dir=run").succeeded()
+    elsewhere = maps.grid(0.25, east=600_000)
+    maps.write_raster("other/town.tif", maps.painted(houses, 160, 128), elsewhere)
+    maps.write_labels("other/roofs.geojson", houses, elsewhere)
+    result = support.run("evaluate", "checkpoint=run", "data.root=other", "data.split=all", "run.dir=scored")
+    metres = project.load("run").facts["look"]["resolution"][0]
+    assert f"{metres:.3g} m per pixel" in result.succeeded().text and "all/iou" in support.metrics("scored")
+
+
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in CONF.glob("recipe/polygon/*.yaml")))
 def test_recipes_compose(recipe):
     config = compose("train", [f"recipe=polygon/{recipe}", "data.root=."])
