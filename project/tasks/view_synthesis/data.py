@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from PIL import Image
 
 from project.data import seeding
@@ -100,35 +101,36 @@ class PhotoData(DataModule):
             raise UserError(f"data.image_size={self.image_size}: use multiples of {STRIDE}, from {SMALLEST} on.")
         if not any((*self.translation, *self.rotation)):
             raise UserError("data.translation and data.rotation are all 0, so no view would differ. Raise one.")
-        train_folder, scored_folder = split_folder(root, "train"), split_folder(root, self.split)
-        if self.val_root and self.split == "val":
-            scored_folder = existing_folder(self.val_root, "data.val_root")
-        elif not scored_folder and self.split not in ("val", "train"):
-            raise UserError(f"data.split={self.split}, but {root} has no folder of that name.")
-        if not (train_folder or subfolder(root, "images")) and holds_stereo(root):
-            if training:
-                raise UserError(f"{root} holds stereo pairs, which are for scoring. Give it as data.val_root.")
-            scored_folder = root
-        if (
-            training
-            and scored_folder
-            and root in scored_folder.parents
-            and not (train_folder or subfolder(root, "images"))
-        ):
-            raise UserError(f"{root} has {scored_folder.name}/ but no train/. Put the training data there.")
-        if training and scored_folder and self.split == "val" and scored_folder.samefile(train_folder or root):
-            raise UserError(f"data.val_root={scored_folder} is the folder that is trained on. Give another, or none.")
+        train_folder, scored_folder = self._folders(root, training)
         if scored_folder:
-            train = self._open(train_folder or root, training=True) if training else None
+            train = self._open(train_folder, training=True) if training else None
             self.validation = self._scored(scored_folder)
         else:
-            whole = self._open(train_folder or root, training=True)
+            whole = self._open(train_folder, training=True)
             held = seeding.hold_out(len(whole), self.val_fraction, self.seed)
             train = replace(whole, rows=whole.rows[~held])
             self.validation = replace(whole, rows=whole.rows[~held if self.split == "train" else held])
         if isinstance(self.validation, Photos):
             self.validation.rows = self.validation.rows[:: self.val_stride]
         self.training = train and replace(train, pipeline=None if self.augment is None else Pipeline(self.augment))
+
+    def _folders(self, root: Path, training: bool) -> tuple[Path, Path | None]:
+        """Where to train, and where to score, unless that is on a held-out share."""
+        train, scored = split_folder(root, "train") or root, split_folder(root, self.split)
+        photos = subfolder(train, "images") or train
+        if photos == root and holds_stereo(root):
+            if training:
+                raise UserError(f"{root} holds stereo pairs, which are for scoring. Give it as data.val_root.")
+            return train, root
+        if training and scored and photos == root:
+            raise UserError(f"{root} has {scored.name}/ but no train/. Put the training data there.")
+        if not scored and self.split not in ("val", "train"):
+            raise UserError(f"data.split={self.split}, but {root} has no folder of that name.")
+        if self.val_root and self.split == "val":
+            scored = existing_folder(self.val_root, "data.val_root")
+            if training and (scored.samefile(train) or scored.resolve().is_relative_to(photos.resolve())):
+                raise UserError(f"data.val_root={scored} is among the photos that are trained on. Move it elsewhere.")
+        return train, scored
 
     def _scored(self, folder: Path) -> Photos | StereoPairs:
         return StereoPairs.of(folder) if holds_stereo(folder) else self._open(folder, training=False)
@@ -196,7 +198,7 @@ def load_inpainter(path: PathLike) -> Inpainter:
     settings = checkpoint["hyper_parameters"]
     inpainter = Inpainter(settings["width"], settings["blocks"], settings["refine"])
     load_exactly(inpainter, under(checkpoint["state_dict"], "net.inpainter."), path)
-    return inpainter.requires_grad_(False).eval()
+    return inpainter.requires_grad_(False).eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def _absolute(path: PathLike | None) -> str | None:

@@ -206,14 +206,14 @@ class Inpainting(Task):
     def _predict(
         self, subjects: list[Subject], estimator: str | None, size: int | None, shift: float
     ) -> Iterator[Filled]:
-        with self.predicting():
-            pose = make_pose(torch.zeros(1, 3), torch.tensor([[float(shift), 0, 0]])).to(self.device)
-            for shot in read_shots(subjects, size or max(self.facts["image_size"]), self.facts, estimator, self.device):
-                nearness = maps.prepared(shot.disparity, (len(shot.image), shot.image.shape[1]))
+        pose = make_pose(torch.zeros(1, 3), torch.tensor([[float(shift), 0, 0]])).to(self.device)
+        for shot in read_shots(subjects, size, self.facts, estimator, self.device):
+            nearness = maps.prepared(shot.disparity, (len(shot.image), shot.image.shape[1]))
+            with self.predicting():
                 view = warp(as_tensor(shot.image, self.device), as_tensor(nearness, self.device), pose)
                 image, filled = inpainted(view, self.net.inpainter)
-                disparity, hole = (part[0, 0].cpu().numpy() for part in (filled, ~view.known))
-                yield Filled(shot.name, pictures.from_tensor(image[0]), disparity, hole)
+            disparity, hole = (part[0, 0].cpu().numpy() for part in (filled, ~view.known))
+            yield Filled(shot.name, pictures.from_tensor(image[0]), disparity, hole)
 
     @classmethod
     def convert(cls, source: Path) -> Self:

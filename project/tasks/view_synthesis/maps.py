@@ -60,9 +60,12 @@ def read_values(path: Path) -> np.ndarray:
         if header and header.kind in (Kind.UNREADABLE, Kind.TRUNCATED_JPEG):
             raise MapError(header.problem or "truncated")
         # OpenCV, because Pillow would cut three 16-bit channels down to 8 bits.
-        values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED) if data else None
+        try:
+            values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+        except cv2.error:
+            values = None
         if values is None:
-            raise MapError("not a disparity map")
+            raise MapError("damaged, or not a disparity map")
         values = upright(values, header.orientation if header else 1)
     return one_channel(values)
 

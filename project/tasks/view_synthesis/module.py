@@ -150,7 +150,7 @@ class ViewSynthesis(Task):
     def losses(self, batch: Batch) -> Terms:
         phase = self.phase
         if phase != self._announced:
-            log.info("Phase %d of 3, from step %s: learning %s.", phase, f"{self.global_step:,}", _PHASES[phase])
+            log.info("Phase %d of 3, at step %s: learning %s.", phase, f"{self.global_step:,}", _PHASES[phase])
             self._announced = phase
         self.net.adjustment.train(self.training and phase != 2)
         pair, vgg = {name: batch[name] for name in _PAIR}, self._vgg(self.settings.perceptual_weight)
@@ -247,9 +247,10 @@ class ViewSynthesis(Task):
             writers.write(photo, files[photo.name], motion, strength, frames, fps)
 
     def _predict(self, subjects: list[Subject], estimator: str | None, size: int, detail: float) -> Iterator[Photo3D]:
-        with self.predicting():
-            for shot in read_shots(subjects, size, self.facts, estimator, self.device):
-                yield self._photo3d(shot, detail)
+        for shot in read_shots(subjects, size, self.facts, estimator, self.device):
+            with self.predicting():
+                photo = self._photo3d(shot, detail)
+            yield photo
 
     def _photo3d(self, shot: Shot, detail: float = 1.0, stretch: bool = True) -> Photo3D:
         """Find the planes at the area of the training images, where things have the size that the network knows."""

@@ -79,9 +79,15 @@ def _map_in(index: maps.MapFolder, folder: Path, photo: Input) -> Path:
 
 
 def read_shots(
-    subjects: Sequence[Subject], size: int, facts: dict[str, Any], model: str | None, device: torch.device
+    subjects: Sequence[Subject], size: int | None, facts: dict[str, Any], model: str | None, device: torch.device
 ) -> Iterator[Shot]:
-    """Each readable photo, shrunk to a long side of `size`, with its disparity. `model` is another estimator."""
+    """Each readable photo with its disparity.
+
+    `size` is its longest side at most, and `model` the estimator. Both are by default as in training.
+    """
+    if not facts:
+        raise UserError("This model has no weights yet. Fit it, or open a checkpoint with project.load.")
+    size = max(facts["image_size"]) if size is None else size
     if not 1 <= size <= LARGEST:
         raise UserError(f"size={size} does not fit. It should be from 1 to {LARGEST}.")
 

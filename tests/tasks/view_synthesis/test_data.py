@@ -131,6 +131,15 @@ def test_bad_arrays(values):
         maps.to_disparity(maps.read_values(Path("map.npy")))
 
 
+@pytest.mark.parametrize("form", ["16.PNG", "plain.npy", "little.pfm", "float.tif"])
+@pytest.mark.parametrize("length", [0, 7, 140])
+def test_files_cut_short(form, length):
+    FORMS[form](form, np.random.default_rng(0).random((30, 20), np.float32))
+    Path(form).write_bytes(Path(form).read_bytes()[:length])
+    with pytest.raises(maps.MapError):
+        maps.read_values(Path(form))
+
+
 def test_a_rare_bad_map_is_skipped_and_listed():
     write_scenes("data", 101, 8, 12)
     Path("data/disparity/p7.png").write_text("x")

@@ -53,9 +53,9 @@ def test_the_inpainting_demo_learns_and_feeds_view_synthesis():
     assert errors[-1] < errors[0] and "Warning" not in text
     assert scores["hole_l1"] < min(0.8 * scores["mean_colour_hole_l1"], scores["background_hole_l1"])
     assert scores["disparity_hole_l1"] < 0.6 * scores["background_disparity_hole_l1"]
-    command = ["task=view_synthesis", "data.inpainter_checkpoint=run", "trainer.max_epochs=1", "run.dir=fed"]
+    command = ["task=view_synthesis", "data.inpainter_checkpoint=run", "trainer.max_epochs=2", "run.dir=fed"]
     support.run("train", *command).succeeded()
-    scores = shown("One epoch on its pairs", "fed")
+    scores = shown("Two epochs on its pairs", "fed")
     assert scores["psnr"] > scores["unmoved_psnr"] + 3
 
 
@@ -76,6 +76,15 @@ def test_real_photos_and_stereo_pairs(real_data, estimated):
     scores = shown("Stereo pairs", "stereo")
     print(Path("stereo/scores.csv").read_text())
     assert scores["psnr"] > scores["unmoved_psnr"] + 3 and scores["warp_psnr"] > 22
+
+
+def test_planes_without_training_on_stereo_pairs(real_data):
+    model, data = ViewSynthesis.untrained(), ViewSynthesisData(real_data / "view_synthesis/stereo")
+    data.setup("validate")
+    with model.predicting():
+        rows = model.measure(data.fetch(data.validation, [0, 1]))
+    print("\nWithout training:", ", ".join(f"{name} {column.mean():.4f}" for name, column in rows.items()))
+    assert (rows["psnr"] > rows["warp_psnr"] - 2).all()
 
 
 def test_estimates_agree_with_the_originals_maps(real_data):
