@@ -113,7 +113,7 @@ class Pack:
 
         Training does without a few unreadable files. Scores must cover their whole split, so there one is an error.
         """
-        distinct = np.unique(rows)
+        distinct = np.flatnonzero(np.bincount(rows))
         truncated = [self.path(row) for row in distinct[self.kind[distinct] == Kind.TRUNCATED_JPEG]]
         if not problems.keys() >= set(truncated):
             problems.update(dict.fromkeys(truncated, "truncated; decoded as far as it goes"))

@@ -1,5 +1,6 @@
 """Building a pack: every image is checked once, and its bytes are copied into one file or indexed where they lie."""
 
+import logging
 import math
 import os
 from collections.abc import Callable, Iterable
@@ -16,9 +17,12 @@ from project.data.decode import Header, Kind, decode, encode_jpeg, inspect
 from project.data.scan import Listing
 from project.data.threads import in_chunks, stream_map
 
+log = logging.getLogger(__name__)
+
 INDEX, BLOB = "index.arrow", "images.bin"
 _LAYOUT = 1  # raised when the files below change, so that older packs are rebuilt
 _RESIZED_QUALITY = 90
+_WORTH_MENTIONING = 1e8  # bytes
 _SCHEMA = pa.schema(
     {
         "name": pa.large_binary(),
@@ -94,6 +98,9 @@ def _write(source: Source, short_side: int | None, folder: Path) -> None:
     in_place = source.placed and not short_side and (source.packed or size > free_space() // 2)
     check_space((0 if in_place else size) + 200 * (source.count or 0), source.root)
 
+    if source.size > _WORTH_MENTIONING:
+        log.info("Checking and packing %s (%.1f GB). This is done once.", source.root, source.size / 1e9)
+
     def prepare(item: Item) -> tuple[Item, bytes, Header]:
         try:
             data = item.read()
@@ -107,7 +114,9 @@ def _write(source: Source, short_side: int | None, folder: Path) -> None:
     # Small files go to the threads in chunks, which keeps the hand-over cheap and large ones out of memory.
     chunk = max(1, min(64, 2**20 * (source.count or 0) // max(source.size, 1)))
     prepared = stream_map(prepare, source.items(), chunk)
-    progress = tqdm(prepared, f"Packing {source.root.name}", source.count, leave=False, unit="image", delay=1)
+    progress = tqdm(
+        prepared, f"Packing {source.root.name}", source.count, leave=False, unit="image", delay=1, disable=None
+    )
     with (folder / BLOB).open("wb") as blob:
 
         def store(item: Item, data: bytes, header: Header) -> tuple[object, ...]:

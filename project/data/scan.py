@@ -124,17 +124,22 @@ def listed(root: Path, names: Iterable[str]) -> Listing:
 
 def _stamp(root: Path, groups: Iterable[list[str]]) -> Listing:
     fingerprint, chunks, size = hashlib.sha256(), [], 0
-    base = os.path.join(root, "")
-    for names in groups:
-        stamps = np.zeros((len(names), 2), np.int64)
-        for row, name in enumerate(names):
-            try:
-                status = os.stat(name if os.path.isabs(name) else base + name)
-            except (OSError, ValueError):
-                continue
-            stamps[row] = status.st_size, status.st_mtime_ns
-        encoded = list(map(os.fsencode, names))
-        fingerprint.update(b"\0".join(encoded) + stamps.tobytes())
-        chunks.append(pa.array(encoded, pa.large_binary()))
-        size += int(stamps[:, 0].sum())
+    base = os.open(root, os.O_RDONLY)  # names are looked up from here, which spares walking the root's path each time
+
+    def stamp(name: bytes) -> tuple[int, int]:
+        try:
+            status = os.stat(name, dir_fd=base)
+        except (OSError, ValueError):
+            return 0, 0
+        return status.st_size, status.st_mtime_ns
+
+    try:
+        for names in groups:
+            encoded = list(map(os.fsencode, names))
+            stamps = np.array(list(map(stamp, encoded)), np.int64).reshape(-1, 2)
+            fingerprint.update(b"\0".join(encoded) + stamps.tobytes())
+            chunks.append(pa.array(encoded, pa.large_binary()))
+            size += int(stamps[:, 0].sum())
+    finally:
+        os.close(base)
     return Listing(root, pa.chunked_array(chunks, pa.large_binary()), size, fingerprint.hexdigest())

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from project.errors import UserError
 from project.files import PathLike, atomic
@@ -29,7 +30,7 @@ def read_text(path: PathLike) -> str:
 
 def column_key(name: str) -> str:
     """A column's name without letter case, spaces or punctuation."""
-    return re.sub(r"[\W_]", "", name.casefold())
+    return re.sub(r"[\W_]", "", normalize("NFKC", name).casefold())
 
 
 def read_table(

@@ -1,13 +1,17 @@
 """Labels kept beside the images: a user's table, Kaggle's solution file and the ImageNet devkit."""
 
+import logging
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
+from unicodedata import normalize
 
 from project.data.folders import split_names
-from project.data.tables import read_table, read_text
-from project.errors import UserError
+from project.data.tables import column_key, read_table, read_text
+from project.errors import UserError, some
+
+log = logging.getLogger(__name__)
 
 _COLUMNS = {
     "path": ("path", "file", "filename", "filepath", "image", "image_path", "image_name", "img"),
@@ -25,13 +29,15 @@ def table_labels(file: Path) -> dict[str, dict[str, str]]:
     for line, row in read_table(file, _COLUMNS, optional=["split"]):
         if empty := [column for column, cell in row.items() if not cell]:
             raise UserError(f"{file}, line {line}: the {empty[0]} is empty. Fill it in, or remove the row.")
-        path, split = PurePosixPath(row["path"].replace("\\", "/")).as_posix(), row.get("split", "").lower()
-        label = re.sub(r"^(\d+)[.,]0+$", r"\1", row["label"])  # a spreadsheet's 3.0 is class 3
+        path, split = PurePosixPath(row["path"].replace("\\", "/")).as_posix(), column_key(row.get("split", ""))
+        label = re.sub(r"^(\d+)[.,]0+$", r"\1", normalize("NFC", row["label"]))  # a spreadsheet's 3.0 is class 3
         if (other := spellings.setdefault(label.casefold(), label)) != label:
             raise UserError(f"{file}, line {line}: {label} differs from the label {other} only in case. Use one form.")
         if earlier.setdefault(path, (line, label, split))[1:] != (label, split):
             raise UserError(f"{file}, line {line}: {path} has another label or split on line {earlier[path][0]}.")
         splits.setdefault(split, {})[path] = label
+    if unusual := splits.keys() - {"", *split_names("train"), *split_names("val")}:
+        log.info("%s also has these splits, which data.split can choose: %s", file, some(sorted(unusual)))
     folders = {path: path.partition("/")[0].lower() for path in splits.get("", ())}
     if "train" in (names := set(folders.values())) and names <= {"train", *split_names("val")}:
         return {name: {path: splits[""][path] for path in folders if folders[path] == name} for name in names}

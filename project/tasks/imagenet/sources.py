@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from project.data.folders import folder_classes, split_folder, split_names
 from project.data.pack import Pack
 from project.data.packing import Source
 from project.data.scan import Listing, ending, listed, scan_images, subfolder, subfolders
-from project.data.tables import read_text
+from project.data.tables import column_key, read_text
 from project.errors import UserError
 from project.tasks.imagenet.labels import official_labels, table_labels
 from project.tasks.imagenet.shards import SHARD_ENDINGS, shard_source, stored_names, words_of
@@ -44,14 +45,14 @@ class Root:
 
     def find(self, split: str | None) -> Labelled | None:
         names = split_names(split) if split else ("",)
-        if in_table := [name for name in names if name in self.splits]:
+        if in_table := [name for name in map(column_key, names) if name in self.splits]:
             return self._from_table(in_table[0])
         if self.splits:  # training images may lie in class folders, beside a table for the others
             folder = split_folder(self.images, "train") if split == "train" and "" not in self.splits else None
             return self._from_folder(folder) if folder else None
         if self.shards:
             for name in names:
-                if files := [file for file in self.shards if not name or name in words_of(file)]:
+                if files := [file for file in self.shards if not name or name.lower() in words_of(file)]:
                     return self._from_shards(files)
             return None
         folder = split_folder(self.images, split) if split else self.images
@@ -102,9 +103,9 @@ class Root:
             return self._labelled(pack, *np.unique(official, return_inverse=True))
         if "" in names:
             raise UserError(
-                f"{pack.path(int(labels.argmin()))} lies in no class folder. Put each image in a folder named after its "
-                "class, or list them in a labels.csv with the columns path and label. If this is one class's folder, "
-                "give the folder above it."
+                f"{pack.path(int(labels.argmin()))} lies in no class folder. Put each image in a folder named after "
+                "its class, or list them in a labels.csv with the columns path and label. If this is one class's "
+                "folder, give the folder above it."
             )
         # An empty folder is a class all the same, so that it shifts no label.
         return self._labelled(pack, [*names, *sorted(set(subfolders(folder)) - set(names))], labels)
@@ -112,7 +113,7 @@ class Root:
     def _labelled(
         self, pack: Pack, found: list[str] | np.ndarray, labels: np.ndarray, stored: list[str] | None = None
     ) -> Labelled:
-        names = [str(name) for name in found]
+        names = [normalize("NFC", str(name)) for name in found]  # macOS spells accents in folder names apart
         if self.class_file:
             text = (
                 "\n".join(imagenet_ids()) if self.class_file == "imagenet" else read_text(self.path / self.class_file)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from project.engine.backbones import Normalise
+from project.engine.collectives import GatherAcrossRanks
 from project.tasks.polygon.tokens import Vocabulary
 
 KeysValues = tuple[Tensor, Tensor]  # each (B, heads, length, width / heads)
@@ -119,7 +120,7 @@ class ScoreNet(nn.Module):
         norm, a, b = self.norms[0], _exact(a), _exact(b)
         means, within = a.mean(1) + b.mean(1), a.var(1, correction=0) + b.var(1, correction=0)
         if isinstance(norm, nn.SyncBatchNorm) and dist.is_initialized():
-            means, within = _AllGather.apply(torch.stack([means, within], 1)).unbind(1)
+            means, within = GatherAcrossRanks.apply(torch.stack([means, within], 1)).unbind(1)
         mean, variance = means.mean(0), within.mean(0) + means.var(0, correction=0)
         count = len(means) * a.shape[1] ** 2
         with torch.no_grad():
@@ -127,20 +128,6 @@ class ScoreNet(nn.Module):
             norm.running_var.lerp_(variance * count / (count - 1), norm.momentum)
             norm.num_batches_tracked += 1
         return mean, variance
-
-
-class _AllGather(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, own: Tensor) -> Tensor:
-        every = [torch.empty_like(own) for _ in range(dist.get_world_size())]
-        dist.all_gather(every, own)
-        return torch.cat(every)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:
-        gradient = gradient.contiguous().clone()
-        dist.all_reduce(gradient)
-        return gradient.chunk(dist.get_world_size())[dist.get_rank()]
 
 
 def _exact(values: Tensor) -> Tensor:

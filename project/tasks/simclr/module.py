@@ -14,13 +14,14 @@ from project.data.threads import in_chunks
 from project.engine.arguments import Count, Positive
 from project.engine.backbones import Normalise, create_backbone, feature_width
 from project.engine.checkpoint import read_state
+from project.engine.collectives import GatherAcrossRanks
 from project.engine.optimizer import Group
 from project.engine.rows import Rows, from_all_ranks, gather_rows
 from project.engine.task import Facts, Graph, Settings, Task
 from project.engine.weights import load_exactly
 from project.files import PathLike
 from project.tasks.simclr.data import SimCLRData
-from project.tasks.simclr.loss import GatherAcrossRanks, nt_xent, unit
+from project.tasks.simclr.loss import nt_xent, unit
 from project.tasks.simclr.metrics import Neighbours, held_out_loss, spread
 from project.tasks.simclr.network import Encoder, projection_head
 from project.tasks.simclr.predict import Embeddings, embed

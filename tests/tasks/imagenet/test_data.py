@@ -181,6 +181,13 @@ def test_a_made_split_is_stratified_recorded_and_kept_out_of_evaluation():
     assert len(read_csv("all/predictions.csv")) == 30
 
 
+def test_accents_and_stray_punctuation_make_no_new_class_or_split():
+    write_photos("root", 3)
+    rows = "000.jpg,caf\u00e9,train\n001.jpg,tea,Train.\n002.jpg,cafe\u0301,val"
+    Path("root/labels.csv").write_text(f"path,label,split\n{rows}", encoding="utf-8")
+    assert (len(read().training), read().validation.labels.tolist()) == (2, [0])
+
+
 def test_numbered_labels_sort_as_numbers_and_take_names():
     write_photos("root", 4)
     Path("root/labels.csv").write_text("path,label\n000.jpg,10\n001.jpg,2.0\n002.jpg,2\n003.jpg,0\n")
