@@ -177,15 +177,12 @@ class ViewSynthesisData(PhotoData):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.inpainter_checkpoint = _absolute(self.inpainter_checkpoint)
-        self._pairs = PairMaker(poisson=self.poisson)
+        self.pairs = PairMaker(poisson=self.poisson)
 
     def maker(self) -> PairMaker:
-        if self.inpainter_checkpoint and self._pairs.inpainter is None:
-            self._pairs.inpainter = load_inpainter(self.inpainter_checkpoint)
-        return self._pairs
-
-    def adopt(self, facts: dict[str, Any]) -> None:
-        self._pairs.planes = facts["planes"]
+        if self.inpainter_checkpoint and self.pairs.inpainter is None:
+            self.pairs.inpainter = load_inpainter(self.inpainter_checkpoint)
+        return self.pairs
 
 
 def load_inpainter(path: PathLike) -> Inpainter:

@@ -1,7 +1,7 @@
 """The networks that fill holes, after EdgeConnect (Nazeri et al., 2019), and the critics that train them."""
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -78,6 +78,7 @@ class Generator(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = _normed(_reflected(x.contiguous(memory_format=torch.channels_last), self.first)).relu()
+        kernel: Any
         for kernel in self.down:
             x = _normed(F.conv2d(x, kernel(), kernel.bias, 2, 1)).relu()
         for dilated, plain in zip(self.dilated, self.plain, strict=True):
@@ -87,10 +88,10 @@ class Generator(nn.Module):
         return _reflected(x, self.last).float()
 
 
-def _reflected(x: Tensor, kernel: nn.Module, dilation: int = 1) -> Tensor:
+def _reflected(x: Tensor, kernel: Any, dilation: int = 1) -> Tensor:
     weight = kernel()
     margin = dilation * (weight.shape[-1] // 2)
-    return F.conv2d(F.pad(x, [margin] * 4, mode="reflect"), weight, kernel.bias, dilation=dilation)  # type: ignore[arg-type]
+    return F.conv2d(F.pad(x, [margin] * 4, mode="reflect"), weight, kernel.bias, dilation=dilation)
 
 
 def _normed(x: Tensor) -> Tensor:

@@ -51,23 +51,22 @@ def read_values(path: Path) -> np.ndarray:
     """A file's one channel, in its own units."""
     if ending(path.name) == ".npy":
         try:
-            values = np.lib.format.open_memmap(path, "r")
+            mapped = np.lib.format.open_memmap(path, "r")
         except ValueError as error:
             raise MapError("not a whole .npy file of numbers") from error
-    else:
-        data = path.read_bytes()
-        header = None if ending(path.name) == ".pfm" else inspect(data)
-        if header and header.kind in (Kind.UNREADABLE, Kind.TRUNCATED_JPEG):
-            raise MapError(header.problem or "truncated")
+        return one_channel(mapped)
+    data = path.read_bytes()
+    header = None if ending(path.name) == ".pfm" else inspect(data)
+    if header and header.kind in (Kind.UNREADABLE, Kind.TRUNCATED_JPEG):
+        raise MapError(header.problem or "truncated")
+    try:
         # OpenCV, because Pillow would cut three 16-bit channels down to 8 bits.
-        try:
-            values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
-        except cv2.error:
-            values = None
-        if values is None:
-            raise MapError("damaged, or not a disparity map")
-        values = upright(values, header.orientation if header else 1)
-    return one_channel(values)
+        values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    except cv2.error:
+        values = None
+    if values is None:
+        raise MapError("damaged, or not a disparity map")
+    return one_channel(upright(values, header.orientation if header else 1))
 
 
 def one_channel(values: np.ndarray) -> np.ndarray:

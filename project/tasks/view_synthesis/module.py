@@ -109,11 +109,15 @@ class ViewSynthesis(Task):
         return 1 + sum(self.global_step >= round(share * self.total_steps) for share in self.settings.phases)
 
     def derive(self, data: ViewSynthesisData, inherited: Facts | None) -> Facts:
-        return data.facts() | {"planes": self.settings.planes}
+        return data.facts()
+
+    def prepare(self, data: Any) -> None:
+        super().prepare(data)
+        data.pairs.planes = self.settings.planes
 
     def build(self, pretrained: bool) -> Predictor:
         own = self.settings
-        arguments = {"in_chans": 4, "features_only": True} | (own.backbone_args or {})
+        arguments: dict[str, Any] = {"in_chans": 4, "features_only": True} | (own.backbone_args or {})
         backbone = create_backbone(own.backbone, pretrained, **arguments)
         if (strides := backbone.feature_info.reduction()) != [2, 4, 8, 16, 32]:
             raise UserError(
@@ -144,8 +148,8 @@ class ViewSynthesis(Task):
         return self._resting(self.phase)
 
     def _resting(self, phase: int) -> list[nn.Parameter]:
-        parts = {1: self.net.painters(), 2: [self.net.adjustment], 3: []}[phase]
-        return [parameter for part in parts for parameter in part.parameters()]
+        parts: dict[int, list[nn.Module]] = {1: self.net.painters(), 2: [self.net.adjustment], 3: []}
+        return [parameter for part in parts[phase] for parameter in part.parameters()]
 
     def losses(self, batch: Batch) -> Terms:
         phase = self.phase
@@ -278,7 +282,7 @@ class ViewSynthesis(Task):
     def convert(cls, source: Path, *, planes: PlaneCount | None = None) -> Self:
         """planes: how many the network was trained with, which the files of the original's trainer do not say"""
         tensors, count = read_predictor(source, planes)
-        task = cls(planes=count).create(ViewSynthesisData().facts() | {"planes": count})
+        task = cls(planes=count).create(ViewSynthesisData().facts())
         load_exactly(task.net, tensors | task.net.normalise.state_dict(prefix="normalise."), source)
         return task
 

@@ -14,7 +14,6 @@ from project.data import pictures
 from project.tasks.view_synthesis import maps
 from project.tasks.view_synthesis.camera import FOCAL, Triple
 from project.tasks.view_synthesis.clusters import disparity_centres
-from project.tasks.view_synthesis.render import FARTHEST
 
 _GPU_PIXELS, _CPU_PIXELS = 2**24, 2**19  # of the views that are rendered at once
 _RIM = 256  # near things take along a rim of this fraction of the long side, because estimated edges are not exact
@@ -117,4 +116,4 @@ def sliced(image: np.ndarray, disparity: np.ndarray, count: int) -> tuple[Tensor
         colours.append(np.where(near_by[..., None], image[closest], blurred))
         opacities.append(labels[closest] == number)
     colour = torch.from_numpy(np.stack(colours)).permute(0, 3, 1, 2) / 255
-    return colour, torch.from_numpy(np.stack(opacities)).float(), torch.from_numpy(centres[used].clip(FARTHEST))
+    return colour, torch.from_numpy(np.stack(opacities)).float(), torch.from_numpy(centres[used]).float()

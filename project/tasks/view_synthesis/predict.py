@@ -132,7 +132,7 @@ def destinations(subjects: Sequence[Subject], output: Path, ending: str) -> dict
         }
     sources = {part.resolve() for s in subjects for part in (s.photo.source, s.map) if isinstance(part, Path)}
     if clash := next((file for file in files.values() if file.resolve() in sources), None):
-        raise UserError(f"{clash} is one of the inputs. Choose another --output.")
+        raise UserError(f"{clash} is an input. Choose another --output.")
     return files
 
 

@@ -22,7 +22,7 @@ _PNG_UNITS = 256  # to a pixel
 
 def holds_stereo(root: Path) -> bool:
     """Whether `root` or a folder directly in it has a `disparity_left` file."""
-    folders = [root, *(entry.path for entry in os.scandir(root) if entry.is_dir() and entry.name[0] != ".")]
+    folders = [str(root), *(entry.path for entry in os.scandir(root) if entry.is_dir() and entry.name[0] != ".")]
     return any(name.lower().startswith(f"{_PARTS[2]}.") for folder in folders for name in os.listdir(folder))
 
 

@@ -95,7 +95,7 @@ def test_another_root_is_scored_instead_of_the_runs_validation_folder():
     command = [*SYNTHESIS, *BRIEF, "trainer.max_steps=1", "data.root=data", "data.val_root=held", "run.dir=run"]
     support.run("train", *command).succeeded()
     for root, scored in (([], "held"), (["data.root=new"], "new"), (["data.val_root=stereo"], "stereo")):
-        support.run("evaluate", "checkpoint=run", *root, f"run.dir=on_{scored}").succeeded()
+        support.run("evaluate", "checkpoint=run", "model.planes=3", *root, f"run.dir=on_{scored}").succeeded()
         assert str(Path(scored).absolute()) in Path(f"on_{scored}/scores.csv").read_text()
 
 

@@ -133,7 +133,7 @@ def test_mistakes(photo, monkeypatch):
     predict(*BOX, "-o", "a.mp4", "--strength", 9).refused("--strength")
     predict(*BOX, "-o", "a.png", "--size", 9000).refused("--size")
     for name in BOX[::2]:
-        predict(*BOX, "-o", name, "--overwrite").refused("one of the inputs")
+        predict(*BOX, "-o", name, "--overwrite").refused("is an input")
     support.run("export", "view_synthesis", "-o", "a.onnx").refused("no network")
     with pytest.raises(UserError, match="should end in"):
         write(photo, "a.avi")

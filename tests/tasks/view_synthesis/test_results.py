@@ -97,7 +97,7 @@ def test_estimates_agree_with_the_originals_maps(real_data):
 def test_twelve_megapixels_become_a_video_within_8_gb():
     """The full-size network and the default depth model, through the real command line."""
     torch.manual_seed(0)
-    ViewSynthesis().create(ViewSynthesisData().facts() | {"planes": 32}).save("full.ckpt")
+    ViewSynthesis().create(ViewSynthesisData().facts()).save("full.ckpt")
     Image.fromarray(box_scene(4000, 3000)[0]).save("photo.jpg")
     command = [sys.executable, "-m", "project.predict", "full.ckpt", "photo.jpg", "-o", "a.mp4", "--frames", "12"]
     _, status, usage = os.wait4(subprocess.Popen([*command, "--device", "cpu"]).pid, 0)
