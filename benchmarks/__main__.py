@@ -1,6 +1,7 @@
 """Time the workloads. `--only NAME` runs a part, and one case takes under ten minutes."""
 
 import argparse
+import json
 import tempfile
 from pathlib import Path
 
@@ -26,13 +27,16 @@ def main() -> None:
     cases = [case for name, case in all_cases().items() if any(part in name for part in arguments.only)]
     if not cases:
         parser.error(f"no case matches. There are: {'; '.join(all_cases())}")
-    rows: list[report.Row] = []
+    # The other cases' results stay, so that the suite can be run in parts.
+    file, names = arguments.output / "results.json", {case.name for case in cases}
+    earlier = json.loads(file.read_text()) if file.exists() else {}
+    rows = [row for row in earlier.get("rows", []) if earlier["hardware"] == hardware and row["case"] not in names]
     for case in cases:
         for scale in arguments.scales if case.whole else [1]:
             print(f"{case.name}, x{scale}", flush=True)
             with tempfile.TemporaryDirectory() as folder:
                 rows += Job(case.name, scale, arguments.steps, Path(folder)).run(arguments.interfaces)
-            write_json(arguments.output / "results.json", {"hardware": hardware, "rows": rows})
+            write_json(file, {"hardware": hardware, "rows": rows})
     write_text(arguments.output / "results.md", report.table(rows))
     report.chart(rows, hardware, arguments.output / "training.png")
     print(f"\n{hardware}\n\n{report.table(rows)}\n\nSaved in {arguments.output}")

@@ -13,7 +13,9 @@ class Case:
     write: Callable[[Path, int], None]  # fills a folder with a data root of about this many training samples
     count: int  # for the small input; the large one has ten times as many
     inputs: Callable[[Path], list[Path]] | None = None  # the files in that root to predict on
-    options: dict[str, Any] = field(default_factory=dict)  # keyword arguments of `predict_to`, and so its flags
+    options: dict[str, Any] = field(
+        default_factory=dict
+    )  # of `predict_to`, and so its flags; paths start from the root
     target: float | None = None  # training samples a second on an H100
     # A peer's training rate, from (model, data, steps). By default: the same network in an ordinary float32 loop.
     baseline: Callable[[Any, Any, int], float] | None = None

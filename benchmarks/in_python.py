@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +58,7 @@ def measure(job: Job) -> dict[str, float]:
         loaded, inputs = project.load(checkpoint), job.inputs()
         for name, chosen in (("warm-up", inputs[:1]), ("one", inputs[:1]), ("many", inputs)):
             output = job.output(f"python-{name}")
-            figures[f"predict_{name}_s"] = seconds(lambda: loaded.predict_to(chosen, output, **case.options))  # noqa: B023
+            figures[f"predict_{name}_s"] = seconds(partial(loaded.predict_to, chosen, output, **job.options()))
         del figures["predict_warm-up_s"]
     if job.scale == 1:
         if case.whole:

@@ -9,6 +9,7 @@ import sys
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -48,9 +49,14 @@ class Job:
         case = all_cases()[self.case]
         return [str(path) for path in case.inputs(self.root)[: case.many * self.scale]] if case.inputs else []
 
+    def options(self) -> dict[str, Any]:
+        options = all_cases()[self.case].options
+        return {name: self.root / value if isinstance(value, Path) else value for name, value in options.items()}
+
     def output(self, name: str) -> Path:
         case = all_cases()[self.case]
-        ending = case.ending or task_class(compose("train", self.overrides(""))["task"]).outputs[0]
+        usual = task_class(compose("train", self.overrides(""))["task"]).outputs[0]
+        ending = usual if case.ending is None else case.ending
         return self.folder / f"{name}{ending}"
 
     def run_figures(self, run: str, started: float) -> dict[str, float]:
@@ -88,7 +94,7 @@ class Job:
         checkpoint, inputs = self.folder / "command/checkpoints/last.ckpt", self.inputs()
         flags = [
             f"--{name.replace('_', '-')}={entry}"
-            for name, value in all_cases()[self.case].options.items()
+            for name, value in self.options().items()
             for entry in (value if isinstance(value, list) else [value])
         ]
         for name, chosen in [("many", inputs), *([("one", inputs[:1])] if self.scale == 1 else [])]:

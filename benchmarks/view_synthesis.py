@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,8 +17,6 @@ from project.data.scenes import make_scene
 from project.engine.devices import synchronise
 from project.tasks.view_synthesis import Inpainting, InpaintingData, maps
 from project.tasks.view_synthesis.camera import camera_path
-
-_SLOPE = Path(__file__).parents[1] / "tests/tasks/view_synthesis/slope.pgm"
 
 
 def write(root: Path, count: int, inpainter: bool = False) -> None:
@@ -61,7 +60,8 @@ def cases(cuda: bool) -> list[Case]:
     synthesis = ["task=view_synthesis", *shared, "model.phases=[0,1]", *([] if cuda else ["model.planes=16"])]
     synthesis.append("data.inpainter_checkpoint=${data.root}/inpainter.ckpt")
     inpainting = ["task=inpainting", *shared[1:], f"data.batch_size={8 if cuda else 2}"]
-    count, options = 200 if cuda else 20, {"disparity": _SLOPE}
+    count, options = 200 if cuda else 20, {"disparity": Path("disparity")}
+    folder: dict[str, Any] = {"many": 2, "ending": ""}
     return [
         Case(
             "view_synthesis",
@@ -70,8 +70,9 @@ def cases(cuda: bool) -> list[Case]:
             count,
             photos,
             options,
-            target=23,
+            target=23 if cuda else None,
             extras=rendering,
+            **folder,
         ),
-        Case("inpainting", inpainting, write, count, photos, options),
+        Case("inpainting", inpainting, write, count, photos, options, **folder),
     ]

@@ -10,6 +10,10 @@ class UserError(Exception):
     """A mistake in a setting or a file. The message names it and the cure."""
 
 
+class MissingExtra(UserError):
+    """A library is not installed, which is no fault of the file that needed it."""
+
+
 class SharedError(UserError):
     """A mistake that all ranks find at once, so that only one need report it."""
 
@@ -36,6 +40,6 @@ def require(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise UserError(
+        raise MissingExtra(
             f'This needs {error.name}, from the `{extra}` extra. In Quintet\'s folder, run: pip install ".[{extra}]"'
         ) from error

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from project.data import seeding
-from project.data.decode import Kind
+from project.data.decode import Kind, decode_reduced
 from project.data.kernels import compiled
 from project.data.loader import upload
 from project.data.pack import Pack
 from project.data.resample import filters, resample, tap_count
-from project.data.samples import Batch, Request
+from project.data.samples import VALIDATION_EPOCH, Batch, Request
 from project.data.threads import start_map
-from project.data.windows import cut, shrinkage
+from project.data.windows import cut, reduced, reduction, shrinkage
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Crops:
 
     On a CPU, threads decode and cut. On a GPU, a small set is uploaded once and cut there. Of a larger one, the GPU
     decodes and cuts `gpu_share` of the JPEGs, while threads do the rest. The decoders' pixels differ slightly, so
-    the row picks the decoder, never the load.
+    the row picks the decoder, never the load. For training, a JPEG far larger than its views is decoded smaller.
     """
 
     def __init__(self, pack: Pack, gpu_share: float = 0.7) -> None:
@@ -79,10 +79,16 @@ class Crops:
         for place, row in enumerate(rows.tolist()):
             places.setdefault(row, []).append(place)
 
+        # Validation sees the pixels that `predict` does.
+        reducible = (shrinkage(windows) >= 4) & (request.epoch != VALIDATION_EPOCH and not self.pack.kept)
+
         def cut_all(row: int) -> None:
-            image = self.pack.image(row)
-            for place in places[row]:
-                target[place] = cut(image, windows[place], size)
+            own, pack = windows[places[row]], self.pack
+            factor = reduction(own) if reducible[places[row][0]] and pack.kind[row] == Kind.BASELINE_JPEG else 1
+            image = decode_reduced(pack.encoded(row), factor, pack.orientation[row]) if factor > 1 else None
+            image, own = (pack.image(row), own) if image is None else (image, reduced(own, factor))
+            for place, window in zip(places[row], own, strict=True):
+                target[place] = cut(image, window, size)
 
         # For tiny images that need no decoding, threads would only fight over the interpreter.
         tiny = self.pack.kept and size <= 64

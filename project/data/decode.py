@@ -21,6 +21,7 @@ MAX_PIXELS = 250_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "HEIF", "AVIF", "PPM")
 _JPEG_END = b"\xff\xd9"
 _ORIENTATION_TAG = 0x0112
+_REDUCED = {2: cv2.IMREAD_REDUCED_COLOR_2, 4: cv2.IMREAD_REDUCED_COLOR_4, 8: cv2.IMREAD_REDUCED_COLOR_8}
 
 pillow_heif.register_heif_opener()
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
@@ -85,6 +86,12 @@ def decode(data: bytes | np.ndarray, kind: int, orientation: int = 1) -> np.ndar
         with _open(bytes(data) + (_JPEG_END if kind == Kind.TRUNCATED_JPEG else b"")) as image:
             pixels = to_rgb(image)
     return upright(pixels, orientation)
+
+
+def decode_reduced(jpeg: np.ndarray, factor: int, orientation: int) -> np.ndarray | None:
+    """A plain JPEG at 1/2, 1/4 or 1/8 of its size, rounded up, which skips most of the work. `None` if refused."""
+    pixels = cv2.imdecode(jpeg, _REDUCED[factor] | cv2.IMREAD_IGNORE_ORIENTATION)
+    return None if pixels is None else upright(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB), orientation)
 
 
 def read_image(path: PathLike, exif: bool = True) -> np.ndarray:

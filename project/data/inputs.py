@@ -14,7 +14,7 @@ from tqdm import tqdm
 from project.data.decode import read_image, to_rgb
 from project.data.scan import IMAGE_ENDINGS, no_files, scan
 from project.data.threads import in_chunks, stream_map
-from project.errors import UserError
+from project.errors import MissingExtra, UserError
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,12 @@ def find_inputs(inputs: Any, endings: Collection[str] = IMAGE_ENDINGS) -> list[I
 def read_inputs(
     inputs: Iterable[Input], prepare: Callable[[np.ndarray], R], exif: bool = True
 ) -> Iterator[tuple[Input, R]]:
-    """Decode and `prepare` images on all cores, in order.
+    """Decode and `prepare` images, as `open_inputs` goes about it."""
+    return open_inputs(inputs, lambda entry: prepare(entry.image(exif)))
+
+
+def open_inputs(inputs: Iterable[Input], opener: Callable[[Input], R]) -> Iterator[tuple[Input, R]]:
+    """Apply `opener` on all cores, in order.
 
     An unreadable file is an error if it was asked for by name. One that was found in a folder is skipped with a
     warning, unless nothing else can be read either.
@@ -74,7 +79,9 @@ def read_inputs(
 
     def read(entry: Input) -> tuple[Input, R | UserError]:
         try:
-            return entry, prepare(entry.image(exif))
+            return entry, opener(entry)
+        except MissingExtra:
+            raise
         except UserError as error:
             return entry, error
 

@@ -65,6 +65,20 @@ def shrinkage(windows: np.ndarray) -> np.ndarray:
     return (windows[:, BOX_SIZE] / windows[:, RESIZED]).max(1)
 
 
+def reduction(windows: np.ndarray) -> int:
+    """The largest of 1, 2, 4 and 8 by which an image can shrink and still have two pixels for each of every view's."""
+    spare = (windows[:, BOX_SIZE] / windows[:, RESIZED]).min() / 2
+    return max(factor for factor in (1, 2, 4, 8) if factor <= max(spare, 1))
+
+
+def reduced(windows: np.ndarray, factor: int) -> np.ndarray:
+    """The same windows, to within a quarter of a view's pixel, on an image that is `factor` times smaller."""
+    start, end = (
+        (edge + factor // 2) // factor for edge in (windows[:, BOX_START], windows[:, BOX_START] + windows[:, BOX_SIZE])
+    )
+    return np.concatenate([start, end - start, windows[:, RESIZED.start :]], axis=1)
+
+
 def cut(image: np.ndarray, window: np.ndarray, size: int) -> np.ndarray:
     """One view of one image, (size, size, 3), by antialiased bilinear resizing."""
     top, left, height, width, resized_height, resized_width, y, x, flip = window.tolist()

@@ -8,7 +8,7 @@ import torch
 from timm.models import PretrainedCfg
 from torch import nn
 
-from project.errors import UserError, suggest
+from project.errors import UserError, require, suggest
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -64,6 +64,14 @@ def create_backbone(
     if small_stem:
         _shrink_stem(backbone, name)
     return backbone
+
+
+def quiet_transformers() -> Any:
+    """The `transformers` library, without its reports on published layers that a model does not use."""
+    transformers = require("transformers", "text")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
 
 
 def download_error(name: str, error: Exception) -> UserError:

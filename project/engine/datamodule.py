@@ -63,6 +63,7 @@ class DataModule(LightningDataModule):
         self.validation: Any = None
         self.problems: dict[str, str] = {}  # damaged files, listed in the run folder
         self.records: dict[str, Any] = {}  # more JSON files for the run folder, by name
+        self.memory = 0.0  # bytes that are still free for decoded images
         self._loaders: list[Loader] = []
         self._has_read: set[bool] = set()
 
@@ -83,8 +84,8 @@ class DataModule(LightningDataModule):
 
     def pack(self, source: Source | Listing, short_side: int | None = None) -> Pack:
         """Open a pack with this module's settings. Its decoded images are kept if they fit what memory is left."""
-        pack = Pack.of(source, short_side, self.exif, self._memory)
-        self._memory -= pack.starts[-1] * pack.kept
+        pack = Pack.of(source, short_side, self.exif, self.memory)
+        self.memory -= pack.starts[-1] * pack.kept
         return pack
 
     def ordered(self, samples: Samples) -> Loader:
@@ -129,7 +130,7 @@ class DataModule(LightningDataModule):
         root = self.demo_root(self.demo or 0) if self.root is None else existing_folder(self.root)
         devices = self.trainer.num_devices if self.trainer else 1
         shared_out = _MEMORY_SHARE * psutil.virtual_memory().total / devices
-        self._memory = shared_out if self.cache_gb is None else self.cache_gb * 1e9
+        self.memory = shared_out if self.cache_gb is None else self.cache_gb * 1e9
         self.read(root, training)
         if training and not self.training:
             raise UserError(f"{root} has no samples left to train on. Add data, or lower data.val_fraction.")
@@ -166,7 +167,7 @@ class DataModule(LightningDataModule):
         return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
 
     @property
-    def _device(self) -> torch.device:
+    def device(self) -> torch.device:
         return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
 
     @property
@@ -176,10 +177,10 @@ class DataModule(LightningDataModule):
     def _request(self, indices: np.ndarray, **position: Any) -> Request:
         compiled = getattr(self.trainer and self.trainer.lightning_module, "compiles", False)
         threads = self._cores if self.workers is None else self.workers
-        return Request(indices, self.seed, threads=threads, device=self._device, compiled=compiled, **position)
+        return Request(indices, self.seed, threads=threads, device=self.device, compiled=compiled, **position)
 
     def _loader(self, samples: Samples, plan: Callable[[], list[Request]], length: int) -> Loader:
         # When the CPU trains, loading beside the step only makes both wait for cores.
-        default = 0 if self._device.type == "cpu" else self._cores
+        default = 0 if self.device.type == "cpu" else self._cores
         self._loaders.append(Loader(samples, plan, length, default if self.workers is None else self.workers))
         return self._loaders[-1]

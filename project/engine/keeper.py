@@ -20,13 +20,14 @@ from project.files import write_json
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_SAVES = 300
+_MOST_TIME_SAVING = 0.05
 
 
 class Keeper(Checkpoint):
     def __init__(self, folder: RunFolder, enabled: bool, every_steps: int | None, keep_every: int | None) -> None:
         self.folder, self.enabled, self.every_steps, self.keep_every = folder, enabled, every_steps, keep_every
         self.best: float | None = None
-        self._saved_at = 0.0
+        self._saved_at = self._save_seconds = 0.0
         self._flag: StopFlag | None = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -86,12 +87,15 @@ class Keeper(Checkpoint):
             self._save(trainer, task, self.folder.checkpoints / f"epoch_{epoch:04}.ckpt")
         if ending and self.best is None:
             self._save(trainer, task, self.folder.best)  # with nothing to validate on, the last is the best
-        if ending or task.position.validated or not self.every_steps:
+        # On a GPU, an epoch of a small set can be shorter than a save.
+        affordable = (time.monotonic() - self._saved_at) * _MOST_TIME_SAVING >= self._save_seconds
+        if ending or task.position.validated or (not self.every_steps and from_all_ranks(affordable)[0]):
             self._save(trainer, task, self.folder.last)
 
     def _save(self, trainer: Trainer, task: Any, path: Path) -> None:
         if not self.enabled:
             return
+        started = time.monotonic()
         task.check_losses()
         tensors = [tensor for tensor in task.state_dict().values() if tensor.is_floating_point() and tensor.numel()]
         if not all(from_all_ranks(bool(torch.stack([tensor.sum() for tensor in tensors]).isfinite().all()))):
@@ -104,3 +108,4 @@ class Keeper(Checkpoint):
         if failure := from_all_ranks(failure)[0]:
             raise SharedError(failure)
         self._saved_at = time.monotonic()
+        self._save_seconds = self._saved_at - started

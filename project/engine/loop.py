@@ -14,7 +14,7 @@ from project.data import seeding
 from project.data.loader import Loader
 from project.data.samples import Batch
 from project.engine.compiling import Compiler
-from project.engine.devices import default_precision
+from project.engine.devices import default_precision, reuse_freed_memory
 from project.engine.optimizer import Group, OptimizerSettings, clip_gradients
 from project.engine.position import Position
 from project.engine.rows import Rows, from_all_ranks, gather_rows
@@ -147,6 +147,8 @@ class LoopModule(LightningModule):
             )
         self.total_steps = int(trainer.estimated_stepping_batches)
         self.steps_per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+        if self.device.type == "cpu":
+            reuse_freed_memory()
         self.compiler.start(trainer, self.total_steps)
         self.train()
 

@@ -17,7 +17,7 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 class Progress(Callback):
-    """Also times training: everything after the first steps counts, loading and saving too, except validation."""
+    """Also times training: all after the first steps counts, except validation and the saves that follow it."""
 
     def __init__(self, visible: bool) -> None:
         self.visible = visible

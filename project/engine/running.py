@@ -3,9 +3,10 @@
 import logging
 import os
 
+import numpy as np
+
 from project.engine.builder import Run, build_evaluation, build_run
 from project.engine.config import Config
-from project.engine.devices import reuse_freed_memory
 from project.engine.jobs import export_job
 from project.engine.recorder import format_score
 
@@ -16,8 +17,6 @@ _MUCH_WAITING = 0.3
 
 def run_job(program: str, config: Config) -> None:
     run = (build_run if program == "train" else build_evaluation)(config)
-    if run.trainer.strategy.root_device.type == "cpu":
-        reuse_freed_memory()
     with export_job(config):
         if program == "train":
             run.trainer.fit(run.model, run.data)
@@ -39,7 +38,9 @@ def _summary(run: Run) -> list[str]:
     if (waiting := metrics.get("train/data_wait")) is not None:
         lines.append(f"Waiting for data took {waiting:.0%} of the training time.")
         if waiting > _MUCH_WAITING and getattr(run.data, "pack_size", 0) is None:
-            lines.append(f"If the images are large, data.pack_size={2 * run.data.image_size} shrinks them once.")
+            lines.append(
+                f"If the images are large, data.pack_size={2 * np.max(run.data.image_size)} shrinks them once."
+            )
     lines.append(
         f"Files: {folder.shown(folder.path)} ({', '.join(sorted(n for n in os.listdir(folder.path) if n[0] != '.'))})"
     )

@@ -89,6 +89,24 @@ class Task(LoopModule):
         """The part that takes another task's `net.backbone`."""
         return self.net.backbone
 
+    def start_from(self, source: dict[str, Any], same_task: bool) -> None:
+        """Load what fits of the checkpoint that `weights` names: all of this task's network, or another's backbone."""
+        tensors = under(source["state_dict"], "net.")
+        if same_task:
+            load_fitting(self.net, tensors, self.weights)
+        elif trunk := under(tensors, "backbone."):
+            # For `features_only`, timm wraps some networks and flattens others: `stages.0` becomes `stages_0`.
+            own = {name.removeprefix("model.").replace(".", "_"): name for name in self.backbone().state_dict()}
+            trunk = {own.get(name.removeprefix("model.").replace(".", "_"), name): trunk[name] for name in trunk}
+            load_fitting(self.backbone(), trunk, self.weights)
+            if hasattr(self.net, "normalise"):
+                self.net.normalise.load_state_dict(under(tensors, "normalise."), strict=False)
+        else:
+            raise UserError(
+                f"model.weights: {self.weights} is a {source[ENTRY]['task']} checkpoint, which has no backbone to "
+                f"share. Give one of {self.name} or SimCLR."
+            )
+
     def panel(self, rows: Rows) -> np.ndarray | None:
         """A picture of the results, uint8 (H, W, 3). Only rank 0 is asked."""
         return None
@@ -138,7 +156,7 @@ class Task(LoopModule):
             facts = self.derive(data, source[ENTRY]["facts"] if source and same else None)
             self.create(facts, self.weights == "pretrained")
             if source:
-                self._start_from(source, same)
+                self.start_from(source, same)
         data.adopt(self.facts)
 
     def save(self, path: PathLike) -> None:
@@ -146,20 +164,6 @@ class Task(LoopModule):
         checkpoint = {"state_dict": self.state_dict(), "pytorch-lightning_version": lightning.__version__}
         self.on_save_checkpoint(checkpoint)
         write_checkpoint(checkpoint, path)
-
-    def _start_from(self, source: dict[str, Any], same_task: bool) -> None:
-        tensors = under(source["state_dict"], "net.")
-        if same_task:
-            load_fitting(self.net, tensors, self.weights)
-        elif trunk := under(tensors, "backbone."):
-            load_fitting(self.backbone(), trunk, self.weights)
-            if hasattr(self.net, "normalise"):
-                self.net.normalise.load_state_dict(under(tensors, "normalise."), strict=False)
-        else:
-            raise UserError(
-                f"model.weights: {self.weights} is a {source[ENTRY]['task']} checkpoint, which has no backbone to "
-                f"share. Give one of {self.name} or SimCLR."
-            )
 
     # Lightning's hooks.
 

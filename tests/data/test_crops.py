@@ -80,6 +80,17 @@ def test_image_that_the_gpu_decoder_refuses_is_decoded_on_the_cpu(root, monkeypa
     assert 1 in calls
 
 
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_large_photos_are_decoded_smaller_only_for_training(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    for number, side in enumerate([301, 603, 1207]):
+        Image.fromarray(photo(side, side + 99, number)).save(f"{number}.jpg", quality=95, exif=exif)
+    samples = Cropped(Pack.of(scan(tmp_path)), 0)
+    plain, fast = (samples.load(Request(np.arange(3), epoch=epoch))["views"].int() for epoch in (-1, 0))
+    assert 0 < (fast - plain).abs().float().mean() < 1.5 and (fast - plain).abs().max() < 12
+
+
 @pytest.mark.slow
 def test_generated_kernel_serves_any_batch(root, monkeypatch):
     expected, _ = views(root)

@@ -25,9 +25,6 @@ schedule:
   name: linear
   warmup_fraction: 0.2
 
-run:
-  checkpoint_every: 1000 # on a GPU, a save would take a good part of an epoch's time
-
 trainer:
   max_epochs: 30
   check_val_every_n_epoch: 10

@@ -22,8 +22,5 @@ optimizer:
   lr: 0.5
   weight_decay: 1.0e-4
 
-run:
-  checkpoint_every: 1000 # on a GPU, a save would take a good part of an epoch's time
-
 trainer:
   check_val_every_n_epoch: 20

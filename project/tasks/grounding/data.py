@@ -172,8 +172,8 @@ class GroundingData(DataModule):
     def _open(self, expressions: list[Expression], form: Form, source: Source) -> Split:
         # Only a user's pipeline needs the full-size pixels again, so otherwise the memory goes to the resized ones.
         pack = Pack.of(source, exif=self.exif) if self.augment is None else self.pack(source)
-        images = Resized(pack, self.image_size, self.whole_pixels, self._memory)
-        self._memory -= images.bytes
+        images = Resized(pack, self.image_size, self.whole_pixels, self.memory)
+        self.memory -= images.bytes
         names, phrases, numbers, places, _ = zip(*expressions, strict=True)
         rows = {name: row for row, name in enumerate(dict.fromkeys(names))}
         boxes = corners(np.array(numbers, np.float64), form, self.whole_pixels)

@@ -19,7 +19,7 @@ from project.engine.datamodule import DataModule
 from project.engine.optimizer import Group
 from project.engine.rows import Rows
 from project.engine.task import Facts, Graph, Settings, Task
-from project.engine.weights import load_exactly, under
+from project.engine.weights import load_exactly
 from project.errors import UserError
 from project.files import PathLike, write_json_lines
 from project.tasks.grounding import anchors as anchor_sets
@@ -142,19 +142,14 @@ class Grounding(Task):
                 self.facts["darknet_sha256"] = hashlib.file_digest(file, "sha256").hexdigest()
         super().prepare(data)
 
-    def _start_from(self, source: dict[str, Any], same_task: bool) -> None:
+    def start_from(self, source: dict[str, Any], same_task: bool) -> None:
         tensors = dict(source["state_dict"])
         table = "net.text.embedding.weight"
-        if not same_task:
-            # For `features_only`, timm wraps some networks and flattens others: `stages.0` becomes `stages_0`.
-            own = {name.removeprefix("model.").replace(".", "_"): name for name in self.net.backbone.state_dict()}
-            for name in under(tensors, "net.backbone."):
-                tensors[f"net.backbone.{own.get(name.replace('.', '_'), name)}"] = tensors.pop(f"net.backbone.{name}")
-        elif table in tensors and table in (fresh := self.state_dict()):
+        if same_task and table in tensors and table in (fresh := self.state_dict()):
             known = tensors[table]
             if known.shape[1] == fresh[table].shape[1]:  # new words follow the known ones
                 tensors[table] = torch.cat([known, fresh[table][len(known) :]])
-        super()._start_from(source | {"state_dict": tensors}, same_task)
+        super().start_from(source | {"state_dict": tensors}, same_task)
 
     def advice(self) -> str | None:
         if self.facts["darknet_sha256"] and (self.data.dataset or "").startswith("refcoco"):

@@ -8,7 +8,8 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from project.errors import UserError, require
+from project.engine.backbones import quiet_transformers
+from project.errors import UserError
 from project.tasks.grounding.words import MOST_TOKENS, PADDING
 
 _AVERAGED_LAYERS = 4
@@ -48,7 +49,7 @@ class Transformer(TextEncoder):
 
     def __init__(self, text: dict[str, Any], pretrained: bool) -> None:
         super().__init__()
-        transformers = require("transformers", "text")
+        transformers = quiet_transformers()
         # An implementation's name can make transformers fetch code, which a checkpoint must not be able to ask for.
         settings = {key: value for key, value in text["config"].items() if "implementation" not in key}
         config = transformers.AutoConfig.for_model(**settings)
@@ -90,9 +91,7 @@ def describe_transformer(name: str) -> dict[str, Any]:
 
 @contextmanager
 def _fetching(name: str) -> Iterator[Any]:
-    transformers = require("transformers", "text")
-    transformers.logging.set_verbosity_error()  # it lists the pre-training heads that an encoder does not use
-    transformers.logging.disable_progress_bar()
+    transformers = quiet_transformers()
     try:
         yield transformers
     except (OSError, ValueError) as error:

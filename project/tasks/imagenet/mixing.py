@@ -44,12 +44,14 @@ def draw_mix(rng: np.random.Generator, size: int, mixup: float, cutmix: float) -
 def erase_and_mix(images: torch.Tensor, erased: torch.Tensor, mix: torch.Tensor) -> torch.Tensor:
     """Fill each uint8 image's `erased` box with the mean colour, then mix it with the image before. Gives 0..1."""
     fill = torch.stack([mix.new_full((1, 1), value) for value in IMAGENET_MEAN])
-    images = torch.where(_inside(erased, images.shape[-1]), fill, images / 255)
-    own = torch.where(_inside(mix[None, :4], images.shape[-1]), 0, mix[4])
-    return torch.lerp(images.roll(1, 0), images, own)
+    # Planes and arithmetic in place, because a CPU vectorises neither `where` nor a mask over interleaved channels.
+    images, blank = images.contiguous() / 255, _inside(erased, images.shape[-1])
+    images = images.mul_(1 - blank).addcmul_(blank, fill)
+    own = (1 - _inside(mix[None, :4], images.shape[-1])) * mix[4]
+    return images.roll(1, 0).mul_(1 - own).addcmul_(images, own)
 
 
 def _inside(boxes: torch.Tensor, size: int) -> torch.Tensor:
     places = torch.arange(size, device=boxes.device)
-    within = (places >= boxes[:, :2, None]) & (places < boxes[:, 2:, None])  # (N, 2, S)
-    return within[:, None, 0, :, None] & within[:, None, 1, None, :]
+    within = ((places >= boxes[:, :2, None]) & (places < boxes[:, 2:, None])).float()  # (N, 2, S)
+    return within[:, None, 0, :, None] * within[:, None, 1, None, :]

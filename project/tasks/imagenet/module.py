@@ -128,7 +128,7 @@ class ImageNet(Task):
         normalise = Normalise.of(backbone, own.mean, own.std)
         return Classifier(normalise, backbone, own.freeze_backbone, own.ema is not None, own.mirror)
 
-    def _start_from(self, source: dict[str, Any], same_task: bool) -> None:
+    def start_from(self, source: dict[str, Any], same_task: bool) -> None:
         tensors, backbone = under(source["state_dict"], "net."), self.net.backbone
         trunk = under(tensors, "average.") or under(tensors, "backbone.")
         if same_task:

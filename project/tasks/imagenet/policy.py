@@ -61,7 +61,7 @@ def apply(images: torch.Tensor, families: list[Any]) -> torch.Tensor:
     """Change uint8 images (N, 3, S, S) in place."""
     for function, (rows, parameters) in zip((_warp, _blend, _look_up), families, strict=True):
         if len(rows):
-            images[rows] = function(images[rows], parameters).byte()
+            images[rows] = function(images[rows].contiguous(), parameters).byte()
     return images
 
 
@@ -87,7 +87,10 @@ def _blend_weights(chosen: np.ndarray, magnitude: np.ndarray, size: int) -> np.n
 def _blend(images: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     images = images / 255
     smooth = images.clone()
-    smooth[..., 1:-1, 1:-1] = (9 * F.avg_pool2d(images, 3, 1) + 4 * images[..., 1:-1, 1:-1]) / 13
+    across = images[..., :-2] + images[..., 1:-1] + images[..., 2:]
+    smooth[..., 1:-1, 1:-1] = (
+        across[:, :, :-2] + across[:, :, 1:-1] + across[:, :, 2:] + 4 * images[..., 1:-1, 1:-1]
+    ) / 13
     own, of_smooth = weights[:, 0, None, None, None], weights[:, 3, None, None, None]
     return blend(images + smooth * (of_smooth / own), weights[:, :3]).mul_(255).round_()
 

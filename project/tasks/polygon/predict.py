@@ -11,13 +11,13 @@ import shapely
 import torch
 from tqdm import tqdm
 
-from project.data.inputs import find_inputs
+from project.data.inputs import find_inputs, open_inputs
 from project.data.threads import in_chunks, stream_map
 from project.errors import UserError
 from project.tasks.polygon.decoding import decode
 from project.tasks.polygon.mosaic import Look, Mosaic, Window, adjoining, origins
 from project.tasks.polygon.network import Pix2Poly
-from project.tasks.polygon.rasters import RASTER_ENDINGS, Raster, open_or_fail, value_range, value_sample
+from project.tasks.polygon.rasters import RASTER_ENDINGS, open_raster, value_range, value_sample
 from project.tasks.polygon.shapes import Shapes, as_shapes, clipped, moved
 from project.tasks.polygon.stitching import Stitcher
 from project.tasks.polygon.tokens import Found
@@ -50,16 +50,8 @@ def open_scenes(
     inputs: Any, facts: dict[str, Any], resolution: float | None, bands: Sequence[int] | None, join: bool = True
 ) -> list[Mosaic]:
     """Open `inputs` so that they look like the training data. `resolution` is that of the files without a CRS."""
-    look, entries, rasters = Look(**facts["look"]), find_inputs(inputs, RASTER_ENDINGS), []
-    for entry, opened in zip(entries, stream_map(lambda e: open_or_fail(e, facts["exif"]), entries, 8), strict=True):
-        if isinstance(opened, Raster):
-            rasters.append(opened)
-        elif entry.in_folder:
-            log.warning("%s Skipping it.", opened)
-        else:
-            raise opened
-    if not rasters:
-        raise UserError("None of the inputs can be read.")
+    look, entries = Look(**facts["look"]), find_inputs(inputs, RASTER_ENDINGS)
+    rasters = [raster for _, raster in open_inputs(entries, lambda entry: open_raster(entry, facts["exif"]))]
     if bands:
         look = replace(look, bands=list(bands))
     if resolution and not look.resolution:

@@ -14,7 +14,7 @@ from PIL import Image
 from project.data.decode import Kind, inspect
 from project.data.inputs import Input
 from project.data.scan import IMAGE_ENDINGS, ending
-from project.errors import UserError, require
+from project.errors import MissingExtra, UserError, require
 from project.tasks.polygon.shapes import apply
 
 RASTER_ENDINGS = IMAGE_ENDINGS | {".jp2"}
@@ -129,9 +129,9 @@ def open_or_fail(entry: Input, exif: bool = True) -> Raster | UserError:
     """As `open_raster`, but a damaged file's error is returned. A missing extra is still raised."""
     try:
         return open_raster(entry, exif)
+    except MissingExtra:
+        raise
     except UserError as error:
-        if isinstance(error.__cause__, ModuleNotFoundError):
-            raise
         return error
 
 

@@ -124,6 +124,8 @@ class PhotoData(DataModule):
             return train, root
         if training and scored and photos == root:
             raise UserError(f"{root} has {scored.name}/ but no train/. Put the training data there.")
+        if self.split == "all" and not training:
+            return train, root
         if not scored and self.split not in ("val", "train"):
             raise UserError(f"data.split={self.split}, but {root} has no folder of that name.")
         if self.val_root and self.split == "val":
@@ -140,7 +142,7 @@ class PhotoData(DataModule):
         photos = self.pack(layout.photos, self.pack_size)
         rows = np.arange(len(photos))
         rows = rows[photos.usable(rows, training, self.problems)]
-        estimator = Estimator(self.estimator, self.estimator_depth, self._device)
+        estimator = Estimator(self.estimator, self.estimator_depth, self.device)
         prepared = map_pack(layout, photos, self.size, self.depth, self.antialias, estimator)
         rows = rows[prepared.usable(rows, training, self.problems)]
         poses = Poses((*self.translation, *self.rotation), (*self.translation_signs, *self.rotation_signs))

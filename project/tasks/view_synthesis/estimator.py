@@ -16,8 +16,8 @@ from tqdm import tqdm
 from project.data.cache import cache_root, check_space, digest
 from project.data.pack import Pack
 from project.data.threads import stream_map
-from project.engine.backbones import download_error
-from project.errors import UserError, require
+from project.engine.backbones import download_error, quiet_transformers
+from project.errors import UserError
 from project.files import atomic
 from project.tasks.view_synthesis import maps
 
@@ -58,7 +58,9 @@ class Estimator:
             check_space(2 * _KEPT_PIXELS * len(missing), "the estimated disparity")
             log.info("Estimating the disparity of %s photos with %s, once.", f"{len(missing):,}", self.name)
             images = zip(missing, stream_map(pack.image, missing.values()), strict=True)
-            for file, image in tqdm(images, "Estimating", len(missing), leave=False, unit="photo", delay=1):
+            for file, image in tqdm(
+                images, "Estimating", len(missing), leave=False, unit="photo", delay=1, disable=None
+            ):
                 with atomic(file) as partial:
                     partial.write_bytes(maps.encode(_within(self(image), _KEPT_PIXELS)))
             release()
@@ -83,12 +85,9 @@ def release() -> None:
 @functools.lru_cache(1)
 def _pipeline(name: str, device: str) -> Any:
     try:
-        transformers = require("transformers", "text")
+        transformers = quiet_transformers()
     except UserError as error:
         raise UserError(f"A photo has no disparity map: give one, or have it estimated. {error}") from error
-    # Loading reports on layers that the published weights leave out and the model never runs.
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     try:
         with torch.inference_mode(False), torch.random.fork_rng([]):
             return transformers.pipeline("depth-estimation", name, device=device, trust_remote_code=False)

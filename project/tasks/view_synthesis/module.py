@@ -126,13 +126,13 @@ class ViewSynthesis(Task):
             )
         return Predictor(backbone, own.planes, own.width)
 
-    def _start_from(self, source: dict[str, Any], same_task: bool) -> None:
+    def start_from(self, source: dict[str, Any], same_task: bool) -> None:
         """A backbone that saw only colour starts blind to disparity, and otherwise as it was."""
         name, stem = next((name, p) for name, p in self.net.backbone.named_parameters("net.backbone") if p.ndim == 4)
         given = source["state_dict"].get(name)
         if given is not None and given.shape == stem[:, :3].shape:
             source["state_dict"][name] = F.pad(given, (0, 0, 0, 0, 0, 1))
-        super()._start_from(source, same_task)
+        super().start_from(source, same_task)
 
     def forward(self, image: Tensor, disparity: Tensor) -> tuple[Tensor, ...]:
         return self.net(image, disparity)

@@ -2,6 +2,7 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import timm
 import torch
@@ -77,6 +78,14 @@ def test_any_backbone_and_its_export_loads_into_timm():
     expected = plain(torch.from_numpy(image).permute(2, 0, 1)[None] / 127.5 - 1).detach().numpy()
     np.testing.assert_allclose(project.load("run").predict(image).embeddings, expected, atol=1e-4)
     run("train", *TINY, "model.backbone=resnet19").refused("resnet19", "Did you mean")
+
+
+def test_onnx_matches_at_another_batch_size():
+    run("train", *TINY, "run.dir=run", "trainer.max_steps=2").succeeded()
+    run("export", "run", "--output", "model.onnx").succeeded()
+    images = torch.rand(5, 3, 16, 16)
+    (found,) = onnxruntime.InferenceSession("model.onnx").run(None, {"images": images.numpy()})
+    np.testing.assert_allclose(found, project.load("run")(images).detach(), atol=1e-4)
 
 
 def test_convert_reads_the_originals_encoder():
