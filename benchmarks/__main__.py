@@ -28,15 +28,16 @@ def main() -> None:
     if not cases:
         parser.error(f"no case matches. There are: {'; '.join(all_cases())}")
     # The other cases' results stay, so that the suite can be run in parts.
-    file, names = arguments.output / "results.json", {case.name for case in cases}
+    file, others = arguments.output / "results.json", all_cases().keys() - {case.name for case in cases}
     earlier = json.loads(file.read_text()) if file.exists() else {}
-    rows = [row for row in earlier.get("rows", []) if earlier["hardware"] == hardware and row["case"] not in names]
+    rows = [row for row in earlier.get("rows", []) if earlier["hardware"] == hardware and row["case"] in others]
     for case in cases:
         for scale in arguments.scales if case.whole else [1]:
             print(f"{case.name}, x{scale}", flush=True)
             with tempfile.TemporaryDirectory() as folder:
                 rows += Job(case.name, scale, arguments.steps, Path(folder)).run(arguments.interfaces)
             write_json(file, {"hardware": hardware, "rows": rows})
+    rows.sort(key=lambda row: list(all_cases()).index(row["case"]))
     write_text(arguments.output / "results.md", report.table(rows))
     report.chart(rows, hardware, arguments.output / "training.png")
     print(f"\n{hardware}\n\n{report.table(rows)}\n\nSaved in {arguments.output}")

@@ -41,10 +41,12 @@ def table(rows: list[Row]) -> str:
 
 
 def chart(rows: list[Row], hardware: str, path: Path) -> None:
-    """Each case's training rate over its baseline's, on the largest input timed."""
+    """Each case's training rate over its baseline's, from its first row."""
     from matplotlib.figure import Figure
 
-    ratios = {row["case"]: row["training"] / row["baseline"] for row in rows if "baseline" in row}
+    ratios: dict[str, float] = {}
+    for row in (row for row in rows if "baseline" in row):
+        ratios.setdefault(row["case"], row["training"] / row["baseline"])
     figure = Figure((8, 1.2 + 0.32 * len(ratios)), layout="constrained")
     axes = figure.subplots()
     axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color="#3b6fb6"), fmt="%.1f×", padding=3)

@@ -54,6 +54,8 @@ def build_run(config: Config) -> Run:
             f"batch {batch}, {sum(p.numel() for p in model.net.parameters()) / 1e6:.2f}M parameters, "
             f"{trainer.world_size} x {trainer.strategy.root_device.type}, {trainer.precision}."
         )
+        if not data.validation:
+            log.warning("Nothing is held out, so there will be no scores, and best.ckpt will be the last checkpoint.")
         if stored:
             log.info(f"Resuming {folder.shown(folder.path)} from step {stored['position']['step']:,}.")
         elif advice := model.advice():

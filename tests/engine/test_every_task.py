@@ -1,15 +1,19 @@
 """What holds for all tasks alike."""
 
+import contextlib
 import os
 import socket
+from dataclasses import replace
 from pathlib import Path
 
 import lightning
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import project
+from project.data.samples import Request
 from tests.support import Forked, metrics, run, run_on, weights, write_photos
 from tests.workloads import PREDICT, TINY, each_task
 
@@ -48,6 +52,19 @@ def test_a_checkpoint_is_enough_to_predict_and_export(task, trained, monkeypatch
         assert os.path.getsize(f"out{model.outputs[0]}")
     run("export", checkpoint, "--output", "model.safetensors").succeeded()
     torch.testing.assert_close(load_file("model.safetensors"), dict(model.export_tensors()), check_stride=False)
+
+
+@each_task
+def test_a_step_stays_on_its_device_and_reads_nothing_back(task, monkeypatch):
+    """Meta tensors have no values to read, and refuse to mix with the host's, as a GPU's do."""
+    model, data, trainer = project.build(*TINY[task], *(["data.blur=0.5"] if task == "simclr" else []))
+    model.trainer, meta = trainer, torch.device("meta")
+    request = Request(np.arange(6), epoch=0)
+    batch = model.transfer_batch_to_device(data.training.load(request), meta, 0)
+    monkeypatch.setattr(torch, "autocast", lambda *args, **kwargs: contextlib.nullcontext())
+    loss = model.to(meta).losses(data.training.finish(batch, replace(request, device=meta)))["loss"]
+    loss.backward()
+    assert loss.is_meta and all(p.grad is not None for p in model.parameters() if p.requires_grad)
 
 
 def stock_fit(task, **settings):

@@ -23,6 +23,7 @@ _BOX_COLUMNS = (
     ("x", "y", "w", "h"),
     ("x", "y", "width", "height"),
 )
+_RENAMING = "Rename its columns, or give their names: data.phrase_column=NAME, or --phrase-column in predict."
 _DECIMAL_COMMA = re.compile(r"-?\d+,(\d{1,2}|\d{4,})")  # before three digits, a comma may group thousands
 
 
@@ -73,7 +74,7 @@ def read_rows(
             raise UserError(f"{place} is not a JSON object. Write one object a line.")
         row = {wanted[key]: value for name, value in record.items() if (key := column_key(name)) in wanted}
         if missing := [name for column, name in columns.items() if column not in row and column not in optional]:
-            raise UserError(f"{place} has no {' or '.join(missing)}. It has: {some(record, 10)}.")
+            raise UserError(f"{place} has no {' or '.join(missing)}. It has: {some(record, 10)}. {_RENAMING}")
         rows.append((place, row))
     if not rows:
         raise UserError(f"{path} has no rows.")

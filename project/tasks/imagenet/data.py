@@ -125,6 +125,7 @@ class ImageNetData(DataModule):
                 f"{train.pack.root} has {len(self.classes):,} classes ({some(self.classes)}), and training takes 2 to "
                 f"{MOST_CLASSES:,}. Check that data.root is the folder that holds the class folders."
             )
+        log.info("%s classes: %s", f"{len(self.classes):,}", some(self.classes, 10))
         if empty := set(self.classes) - {train.names[label] for label in np.unique(train.labels)}:
             log.warning("These classes have no training images: %s", some(sorted(empty)))
 
