@@ -12,7 +12,7 @@ test: .venv/.dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 test-full: test
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m slow $(ARGS)
+	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,16 +1,15 @@
 """From a configuration to a model, its data and a trainer."""
 
-import itertools
 import logging
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from logging.handlers import BufferingHandler
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from lightning.pytorch.utilities import rank_zero_only
 
 from project.engine.arguments import construct, locate
 from project.engine.checkpoint import ENTRY, read_checkpoint
@@ -126,21 +125,39 @@ def _check_resumable(stored: dict[str, Any], data: DataModule, trainer: RunTrain
 
 @contextmanager
 def _trainer_for(config: Config, suffix: str) -> Iterator[RunTrainer]:
-    """Yield the trainer, and keep what is logged meanwhile for its folder, which is not made until the run starts."""
+    """Yield the trainer, and keep what is logged meanwhile for its folder, which stays empty until the run starts."""
     show_messages()
     quieten_libraries()
     if not isinstance(config["seed"], int) or config["seed"] < 0:
         raise UserError(f"seed={config['seed']} does not fit. It should be a whole number from 0.")
+    reserved = None
     if config["run"]["dir"] is None:
         stem = f"runs/{config['task']}/{time.strftime('%Y-%m-%d_%H-%M-%S')}{suffix}"
-        names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-        config["run"]["dir"] = next(name for name in names if not Path(name).exists())
+        reserved = _reserve(stem) if rank_zero_only.rank == 0 else None
+        config["run"]["dir"] = reserved or stem
     config["run"]["dir"] = os.path.abspath(os.path.expanduser(config["run"]["dir"]))
-    trainer = RunTrainer(config, construct(RunSettings, config["run"], "run"))
     buffer = BufferingHandler(10**6)
     logging.getLogger("project").addHandler(buffer)
     try:
+        trainer = RunTrainer(config, construct(RunSettings, config["run"], "run"))
+        trainer.earlier_messages = buffer.buffer
         yield trainer
+    except BaseException:
+        if reserved:
+            with suppress(OSError):
+                os.removedirs(reserved)
+        raise
     finally:
         logging.getLogger("project").removeHandler(buffer)
-        trainer.earlier_messages = buffer.buffer
+
+
+def _reserve(stem: str) -> str:
+    """Make a new, empty folder, so that runs started in the same second each get their own."""
+    name, number = stem, 1
+    while True:
+        try:
+            os.makedirs(name)
+            return name
+        except FileExistsError:
+            number += 1
+            name = f"{stem}-{number}"

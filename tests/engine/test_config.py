@@ -117,6 +117,11 @@ def test_python_builds_what_the_command_line_does():
     assert metrics("python") == metrics("command") == model.scores
 
 
+def test_runs_started_in_one_second_get_their_own_folders(monkeypatch):
+    monkeypatch.setattr("project.engine.builder.time.strftime", lambda layout: "now")
+    assert [project.build(*SIMCLR).trainer.folder.path.name for _ in range(2)] == ["now", "now-2"]
+
+
 def test_a_users_config_folder():
     write_photos("photos", 30)
     Path("mine/recipe/simclr").mkdir(parents=True)

@@ -110,7 +110,9 @@ class SimCLR(Task):
     def _project(self, views: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         features, probe = self.net(views), None
         if self.net.probe:
-            probe = F.cross_entropy(self.net.probe(features.detach()).float(), labels.repeat(2))
+            logits = self.net.probe(features.detach()).float()
+            # On data with other classes or none, the probe rests, but DDP still waits for its gradient.
+            probe = F.cross_entropy(logits, labels.repeat(2)) if self.data.fits_probe else 0 * logits.sum()
         return unit(self.net.head(features)), probe
 
     def _losses(

@@ -1,6 +1,7 @@
 import tarfile
 from pathlib import Path
 
+import lightning
 import numpy as np
 import onnxruntime
 import pytest
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 
 import project
 from project.data.windows import centre_view
+from project.tasks.simclr import SimCLRData
 from tests.support import Forked, launch, metrics, photo, run, weights, write_photos
 from tests.tasks.simclr.tiny import TINY
 
@@ -47,6 +49,15 @@ def test_labels_do_not_reach_the_backbone():
     assert all(torch.equal(labelled[name], plain[name]) for name in plain)
     assert labelled["net.probe.weight"].abs().max() > 0
     assert "val/knn_top1" in metrics("labelled") and "val/knn_top1" not in metrics("plain")
+
+
+def test_a_loaded_model_trains_on_without_labels():
+    run("train", *TINY, "run.dir=run", "trainer.max_steps=2").succeeded()
+    write_photos("photos", 20)
+    model = project.load("run")
+    probe = model.net.probe.weight.detach().clone()
+    lightning.Trainer(max_epochs=1).fit(model, SimCLRData("photos", image_size=16, batch_size=6))
+    assert set(model.scores) == {"val/loss", "val/spread"} and torch.equal(model.net.probe.weight, probe)
 
 
 def test_compiled_step_is_whole_and_equal(traced):
