@@ -34,11 +34,11 @@ def shell(script, python):
 
 
 def run_page(page, python):
-    """Run the `bash` and `python` blocks, and save any block whose first line names a file. Return the output."""
+    """Run the `bash` and `python` blocks, and save any block whose opening comment names a file. Return the output."""
     write_photos(".", 1, name="photo.jpg")
     output = ""
     for language, text in blocks(page):
-        if named := re.match(r"# (\S+\.(py|yaml))\n", text):
+        if named := re.match(r"(?:# @package.*\n)?# (\S+\.(py|yaml))\n", text):
             Path(named[1]).parent.mkdir(parents=True, exist_ok=True)
             Path(named[1]).write_text(text)
         elif language == "python":

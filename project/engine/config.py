@@ -94,6 +94,8 @@ def resolve(program: str, overrides: Sequence[str]) -> Config:
     OmegaConf.set_struct(composed, False)
     del composed["hydra"]
     config = _plain(composed)
+    if misplaced := [f"{group}={choice}" for group, choice in (("task", task), ("recipe", recipe)) if group in config]:
+        raise UserError(f"The file of {misplaced[0]} must have `# @package _global_` as its first line. Add it.")
     if config.get("checkpoint"):
         given = {key_of(override).replace("seed", "data.seed", key_of(override) == "seed") for override in overrides}
         for section in ("data", "model"):

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 import uuid
+from functools import partial
 from pathlib import Path
 
 import hydra
@@ -43,7 +44,7 @@ def _from_command_line(program: str) -> Config | None:
         default = f"runs/sweeps/{time.strftime('%Y-%m-%d_%H-%M-%S')}"
         folder = Path(named.get("hydra.sweep.dir") or named.get("run.dir") or default).expanduser().absolute()
         overrides.append(f"hydra.sweep.dir={quoted(str(folder))}")
-    single: list[Config] = []
+    single: list[Config | Exception] = []
 
     def job(_: DictConfig) -> float | None:
         return _hydra_job(program, launch_id, single)
@@ -53,6 +54,8 @@ def _from_command_line(program: str) -> Config | None:
     try:
         with explained(overrides):
             hydra.main(str(CONF), program, version_base="1.3")(job)()
+            if single and isinstance(single[0], Exception):
+                raise single[0]
     finally:
         sys.argv[1:] = arguments
         HydraConfig.instance().cfg = None  # Lightning would otherwise add Hydra's keys to each rank's command
@@ -61,18 +64,21 @@ def _from_command_line(program: str) -> Config | None:
 
         if not report_sweep(folder, launch_id):
             sys.exit(1)
-    return single[0] if single else None
+    return next((config for config in single if isinstance(config, dict)), None)
 
 
-def _hydra_job(program: str, launch_id: str, single: list[Config]) -> float | None:
+def _hydra_job(program: str, launch_id: str, single: list[Config | Exception]) -> float | None:
     state = HydraConfig.get()
-    config = resolve(str(state.job.config_name), list(state.overrides.task))
+    composed = partial(resolve, str(state.job.config_name), list(state.overrides.task))
     if state.mode == RunMode.RUN:
-        single.append(config)
+        try:
+            single.append(composed())
+        except Exception as error:  # raised outside Hydra, which would print a message of its own
+            single.append(error)
         return None
     from project.engine.sweep import run_sweep_job
 
-    return run_sweep_job(program, config, launch_id)
+    return run_sweep_job(program, composed(), launch_id)
 
 
 def _split(arguments: list[str]) -> tuple[list[str], list[str], bool]:

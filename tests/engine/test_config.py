@@ -92,7 +92,7 @@ def test_paths_are_not_read_as_syntax(path):
 )
 def test_a_mistake_gets_one_message_and_leaves_no_folder(arguments, words):
     Path("empty").mkdir()
-    run("train", *arguments).refused(*words)
+    assert run("train", *arguments).refused(*words).text.count("Error") == 1
     assert not Path("runs").exists()
 
 
@@ -131,6 +131,8 @@ def test_a_users_config_folder():
     Path("mine/recipe/simclr/own.yaml").write_text(recipe)
     assert "27 training" in run("train", "recipe=simclr/own", "--config-dir", "mine").succeeded().text
     assert len(project.build("recipe=simclr/own", config_dir="mine").data.training) == 27
+    Path("mine/recipe/simclr/bare.yaml").write_text("data:\n  root: photos\n")
+    run("train", "task=simclr", "recipe=simclr/bare", "--config-dir", "mine").refused("@package _global_")
     Path("mine/recipe/simclr/demo.yaml").write_text(recipe)
     with pytest.raises(UserError, match="Rename it"):
         project.build("recipe=simclr/own", config_dir="mine")

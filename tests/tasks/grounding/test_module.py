@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import time
 from pathlib import Path
 
 import numpy as np
@@ -168,10 +167,9 @@ def test_an_overlong_training_phrase_and_another_image_size_are_refused(trained,
 
 @pytest.mark.slow
 def test_the_demo_uses_the_words():
-    start = time.process_time()
     support.run("train", "task=grounding", "run.dir=run").succeeded()
     scores = support.metrics("run")
-    print(f"\n{scores}, in {time.process_time() - start:.0f} CPU-seconds")
+    print(scores)
     assert scores["val/pr50"] >= 0.6 and scores["val/shuffled_pr50"] < scores["val/pr50"] / 2
 
 

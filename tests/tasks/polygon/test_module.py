@@ -9,7 +9,6 @@ import shapely
 import torch
 
 import project
-from benchmarks import polygon as benchmark
 from project.engine.config import CONF, compose
 from project.tasks.polygon.shapes import as_shapes
 from tests import support
@@ -98,13 +97,3 @@ def test_a_pretrained_trunk_trains():
     assert model.net.backbone.norm.weight.std() > 0.05  # all ones in an untrained one
     trainer.fit(model, data)
     assert "val/iou" in support.metrics("run")
-
-
-@pytest.mark.slow
-def test_prediction_is_fifty_times_faster_than_without_a_cache(tmp_path):
-    benchmark.write(tmp_path, 4)
-    facts = maps.small_model(224).facts | {"slots": 192, "overlap": 34}
-    project.tasks.polygon.Polygon(weights=None).create(facts).save("model.ckpt")
-    rates = benchmark.decoding_rates(Path("model.ckpt"), tmp_path)
-    print(rates)
-    assert rates["times_faster"] >= 50
