@@ -1,5 +1,6 @@
 """From a checkpoint, or a task's name, to its module."""
 
+from pathlib import Path
 from typing import Any
 
 from project.engine.arguments import construct, locate
@@ -29,6 +30,6 @@ def restore_task(checkpoint: dict[str, Any], source: object, changes: dict[str, 
 
 def load_task(source: PathLike, device: str = "auto") -> Task:
     """Open a checkpoint for predicting. A task's name stands for its model that needs no training, if it has one."""
-    untrained = isinstance(source, str) and source in task_targets()
+    untrained = isinstance(source, str) and source in task_targets() and not Path(source, "checkpoints").is_dir()
     task = task_class(str(source)).untrained() if untrained else restore_task(read_checkpoint(source), source)
     return task.to(named_device(device)).eval()

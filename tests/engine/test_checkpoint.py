@@ -38,6 +38,11 @@ def test_format_1_still_opens_predicts_and_resumes():
     assert "from step 5" in run("train", *arguments, "trainer.max_epochs=2").succeeded().text
 
 
+def test_a_run_folder_named_like_a_task_is_that_run():
+    shutil.copytree(STORED, "view_synthesis")
+    assert project.load("view_synthesis").name == "simclr"
+
+
 class Payload:
     def __reduce__(self):
         return os.mkdir, ("ran",)
