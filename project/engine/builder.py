@@ -133,7 +133,7 @@ def _trainer_for(config: Config, suffix: str) -> Iterator[RunTrainer]:
     reserved = None
     if config["run"]["dir"] is None:
         stem = f"runs/{config['task']}/{time.strftime('%Y-%m-%d_%H-%M-%S')}{suffix}"
-        reserved = _reserve(stem) if rank_zero_only.rank == 0 else None
+        reserved = _reserve(stem) if rank_zero_only.rank == 0 else None  # type: ignore[attr-defined]
         config["run"]["dir"] = reserved or stem
     config["run"]["dir"] = os.path.abspath(os.path.expanduser(config["run"]["dir"]))
     buffer = BufferingHandler(10**6)
