@@ -13,6 +13,11 @@ PathLike = str | os.PathLike[str]
 RUN_MARKER = ".quintet-run"
 
 
+def absolute(path: PathLike) -> str:
+    """A path as configs and checkpoints keep it, so that it holds from any working folder."""
+    return os.path.abspath(os.path.expanduser(path))
+
+
 @contextmanager
 def atomic(path: PathLike) -> Iterator[Path]:
     """Yield a hidden path beside `path`, with its ending, and move it over `path` once the block succeeds."""

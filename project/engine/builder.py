@@ -21,6 +21,7 @@ from project.engine.loading import restore_task
 from project.engine.task import Task
 from project.engine.trainer import RunSettings, RunTrainer
 from project.errors import UserError
+from project.files import absolute
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ def build_run(config: Config) -> Run:
             _check_resumable(stored, data, trainer)
             model.create(stored["facts"])
         model.prepare(data)
-        model.config, model.compiler = config, Compiler(construct(RunSettings, config["run"], "run").compile)
+        model.config, model.compiler = config, Compiler(trainer.run_settings.compile)
         log.info(
             f"{model.name}: {len(data.training):,} training and {len(data.validation or ()):,} validation samples, "
             f"batch {batch}, {sum(p.numel() for p in model.net.parameters()) / 1e6:.2f}M parameters, "
@@ -135,7 +136,7 @@ def _trainer_for(config: Config, suffix: str) -> Iterator[RunTrainer]:
         stem = f"runs/{config['task']}/{time.strftime('%Y-%m-%d_%H-%M-%S')}{suffix}"
         reserved = _reserve(stem) if rank_zero_only.rank == 0 else None  # type: ignore[attr-defined]
         config["run"]["dir"] = reserved or stem
-    config["run"]["dir"] = os.path.abspath(os.path.expanduser(config["run"]["dir"]))
+    config["run"]["dir"] = absolute(config["run"]["dir"])
     buffer = BufferingHandler(10**6)
     logging.getLogger("project").addHandler(buffer)
     try:

@@ -1,6 +1,5 @@
 """The base of every task's LightningDataModule: it shards, seeds and feeds the samples that the task reads."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from pathlib import Path
@@ -21,7 +20,7 @@ from project.data.threads import cores
 from project.engine.arguments import Amount, Count, Share, Whole, plain
 from project.engine.position import batches_consumed
 from project.errors import UserError
-from project.files import PathLike
+from project.files import PathLike, absolute
 
 _MEMORY_SHARE = 0.25
 
@@ -104,7 +103,7 @@ class DataModule(LightningDataModule):
     @property
     def arguments(self) -> dict[str, Any]:
         arguments = {field.name: getattr(self, field.name) for field in fields(self)}
-        root = self.root and os.path.abspath(os.path.expanduser(self.root))
+        root = self.root and absolute(self.root)
         return plain(arguments | {"root": root, "augment": self.augment and list(map(describe, self.augment))})
 
     def global_batch(self, world: int) -> int:

@@ -38,7 +38,7 @@ class RunTrainer(Trainer):
     """`fit` and `validate` hold the run folder while they work, and `fit` resumes from its last checkpoint."""
 
     def __init__(self, config: Config, run: RunSettings) -> None:
-        self.config, self.folder = config, RunFolder(run.dir)
+        self.config, self.run_settings, self.folder = config, run, RunFolder(run.dir)
         self.earlier_messages: list[logging.LogRecord] = []
         try:
             super().__init__(**self._arguments(hydra.utils.instantiate(config["trainer"], _convert_="all"), run))

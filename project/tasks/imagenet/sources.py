@@ -114,11 +114,10 @@ class Root:
         self, pack: Pack, found: list[str] | np.ndarray, labels: np.ndarray, stored: list[str] | None = None
     ) -> Labelled:
         names = [normalize("NFC", str(name)) for name in found]  # macOS spells accents in folder names apart
-        if self.class_file:
-            text = (
-                "\n".join(imagenet_ids()) if self.class_file == "imagenet" else read_text(self.path / self.class_file)
-            )
-            stored = [line.strip() for line in text.splitlines() if line.strip()]
+        if self.class_file == "imagenet":
+            stored = imagenet_ids()
+        elif self.class_file:
+            stored = [line.strip() for line in read_text(self.path / self.class_file).splitlines() if line.strip()]
         if stored and all(name.isdecimal() for name in names):
             if beyond := [name for name in names if int(name) >= len(stored)]:
                 raise UserError(f"{pack.root} has the label {beyond[0]}, but only {len(stored)} class names, from 0.")

@@ -65,12 +65,10 @@ class SimCLRData(DataModule):
         train_folder, scored_folder = split_folder(root, "train"), split_folder(root, self.split)
         if not scored_folder and self.split not in ("val", "train"):
             raise UserError(f"data.split={self.split}, but {root} has no folder of that name.")
-        if scored_folder and not train_folder:
-            if training:
+        if scored_folder:
+            if training and not train_folder:
                 raise UserError(f"{root} has {scored_folder.name}/ but no train/. Put the training data there.")
-            train, scored = None, self._open(scored_folder)
-        elif scored_folder:
-            train, scored = self._open(train_folder or root), self._open(scored_folder)
+            train, scored = self._open(train_folder) if train_folder else None, self._open(scored_folder)
         else:
             train, scored = self._split(self._open(train_folder or root), labelled=bool(train_folder))
             scored = train if self.split == "train" else scored

@@ -1,6 +1,5 @@
 """Finding a user's photos and their disparity, and splitting them, for both stages."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,7 +20,7 @@ from project.engine.checkpoint import ENTRY, read_checkpoint
 from project.engine.datamodule import DataModule
 from project.engine.weights import load_exactly, under
 from project.errors import UserError
-from project.files import PathLike
+from project.files import PathLike, absolute
 from project.tasks.view_synthesis import maps
 from project.tasks.view_synthesis.camera import Poses
 from project.tasks.view_synthesis.estimator import DEFAULT_ESTIMATOR, Estimator
@@ -66,7 +65,7 @@ class PhotoData(DataModule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.val_root = _absolute(self.val_root)
+        self.val_root = self.val_root and absolute(self.val_root)
 
     @property
     def size(self) -> maps.Size:
@@ -178,7 +177,7 @@ class ViewSynthesisData(PhotoData):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.inpainter_checkpoint = _absolute(self.inpainter_checkpoint)
+        self.inpainter_checkpoint = self.inpainter_checkpoint and absolute(self.inpainter_checkpoint)
         self.pairs = PairMaker(poisson=self.poisson)
 
     def maker(self) -> PairMaker:
@@ -198,8 +197,3 @@ def load_inpainter(path: PathLike) -> Inpainter:
     inpainter = Inpainter(settings["width"], settings["blocks"], settings["refine"])
     load_exactly(inpainter, under(checkpoint["state_dict"], "net.inpainter."), path)
     return inpainter.requires_grad_(False).eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-
-def _absolute(path: PathLike | None) -> str | None:
-    """Checkpoints carry these paths to other working folders."""
-    return None if path is None else os.path.abspath(os.path.expanduser(path))
