@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from project import compiling
 from tests import support
 
 # One thread each, because tests run side by side and fork, which OpenMP's threads do not survive.
@@ -65,5 +66,6 @@ def traced(monkeypatch):
         return real(function, backend=backend, fullgraph=True, dynamic=options.get("dynamic"))
 
     monkeypatch.setattr(torch, "compile", compile_whole)
+    monkeypatch.setattr(compiling, "report_failure", pytest.fail)
     yield graphs
     support.forget_compiled()

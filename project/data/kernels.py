@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
+from project import compiling
+
 _CACHED_VALUES = 200_000
 
 
 @functools.cache
 def compiled(function: Callable[..., torch.Tensor], enabled: bool) -> Callable[..., torch.Tensor]:
-    return torch.compile(function, fullgraph=True, dynamic=False) if enabled else function
+    return compiling.compiled(function) if enabled else function
 
 
 def per_image(
