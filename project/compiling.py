@@ -35,7 +35,8 @@ class Compiled:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # The compiler's stages and the programs they start raise many types.
-            failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+            cause = getattr(error, "inner_exception", error)  # dynamo wraps a backend's error
+            failure = f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0][:300]}"
         # If the function itself is at fault, this raises its own error, and the compiler is not blamed.
         result = self.function(*args, **kwargs)
         self.failure = failure

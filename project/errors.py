@@ -21,6 +21,10 @@ class SharedError(UserError):
 class Stopped(SystemExit):
     """All ranks have saved and are ending, because one got a signal. The code is the shell's: 128 + its number."""
 
+    @property
+    def signal(self) -> int:
+        return int(self.code or 0) - 128
+
 
 def suggest(word: str, options: Iterable[str]) -> str:
     """Return ` Did you mean X?` if one of `options` is close to `word`, else nothing."""

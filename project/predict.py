@@ -21,9 +21,11 @@ def main() -> None:
         source = parser.parse_known_intermixed_args()[0].checkpoint
     else:
         source = sys.argv[1]
+    from project.engine.devices import limit_threads
     from project.engine.loading import load_task
 
     console.quieten_libraries()
+    limit_threads()
     task = load_task(source, peek("--device") or "auto")
     arguments, options = parse_with(parser, task.predict_to)
     if arguments.checkpoint != source:

@@ -34,7 +34,16 @@ def reached(module, seen):
     "layer", ["data", "engine", *(f"tasks.{p.parent.name}" for p in PACKAGE.glob("tasks/*/module.py"))]
 )
 def test_direction(layer):
-    allowed = ("compiling", "errors", "files", "resources", "data", layer, *(["engine"] if layer != "data" else []))
+    allowed = (
+        "compiling",
+        "errors",
+        "files",
+        "resources",
+        "signals",
+        "data",
+        layer,
+        *(["engine"] if layer != "data" else []),
+    )
     for module in (module for module in MODULES if module.startswith(f"project.{layer}.")):
         own = {name.removeprefix("project.") for name in imports(module) if name.startswith("project.")}
         assert all(name.startswith(allowed) for name in own), module

@@ -2,7 +2,7 @@
 # Submit the run, or each job of a sweep, to SLURM. This needs: pip install hydra-submitit-launcher
 #   python -m project.train cluster=slurm task=imagenet data.root=FOLDER trainer.devices=4 hydra.launcher.partition=gpu
 defaults:
-  - override /hydra/launcher: submitit_slurm
+  - override /hydra/launcher: slurm
 
 hydra:
   launcher:

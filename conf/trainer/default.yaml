@@ -4,7 +4,7 @@ strategy: auto
 devices: 1
 num_nodes: 1
 precision: auto # bf16 where the hardware has it; else float16 on CUDA, float32 elsewhere
-sync_batchnorm: auto # on several CUDA devices
+sync_batchnorm: auto # always for SimCLR; otherwise where a device has fewer than 32 samples
 benchmark: auto # on CUDA, unless deterministic
 logger: auto # TensorBoard, in the run folder
 callbacks: null

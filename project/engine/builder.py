@@ -9,14 +9,17 @@ from logging.handlers import BufferingHandler
 from typing import Any, NamedTuple
 
 import torch
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 
+from project.data.cache import digest
 from project.engine.arguments import construct, locate
 from project.engine.checkpoint import ENTRY, read_checkpoint
 from project.engine.compiling import Compiler
 from project.engine.config import CONF, Config, compose
 from project.engine.console import quieten_libraries, show_messages
 from project.engine.datamodule import DataModule
+from project.engine.devices import SyncNorms
 from project.engine.loading import restore_task
 from project.engine.task import Task
 from project.engine.trainer import RunSettings, RunTrainer
@@ -43,6 +46,8 @@ def build_run(config: Config) -> Run:
             folder.check_continues(stored["config"], config)
         data.setup("fit")
         batch = data.global_batch(trainer.world_size)
+        if config["trainer"]["sync_batchnorm"] == "auto" and batch < model.sync_norms_below * trainer.world_size:
+            trainer.strategy._layer_sync = SyncNorms()  # type: ignore[attr-defined]
         torch.manual_seed(config["seed"])
         if stored:
             _check_resumable(stored, data, trainer)
@@ -132,7 +137,10 @@ def _trainer_for(config: Config, suffix: str) -> Iterator[RunTrainer]:
     if not isinstance(config["seed"], int) or config["seed"] < 0:
         raise UserError(f"seed={config['seed']} does not fit. It should be a whole number from 0.")
     reserved = None
-    if config["run"]["dir"] is None:
+    if config["run"]["dir"] is None and SLURMEnvironment.detect() and not suffix:
+        # All tasks of the job, and the job once it is requeued, must arrive at the same folder.
+        config["run"]["dir"] = f"runs/{config['task']}/slurm_{os.environ.get('SLURM_JOB_ID')}_{digest(config)[:6]}"
+    elif config["run"]["dir"] is None:
         stem = f"runs/{config['task']}/{time.strftime('%Y-%m-%d_%H-%M-%S')}{suffix}"
         reserved = _reserve(stem) if rank_zero_only.rank == 0 else None  # type: ignore[attr-defined]
         config["run"]["dir"] = reserved or stem

@@ -1,16 +1,23 @@
 """Compiling the pieces of a training step."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from lightning import Trainer
 
+from project.compiling import Compiled, forget_failures, report_failure
 from project.data.loader import DEVICE_WORK
+from project.engine.distributed import exchange
 
-_REPAID_AFTER = 1000  # batches
+log = logging.getLogger(__name__)
+
+MIN_BATCHES_TO_COMPILE = 1000
 _SETTLING_STEPS = 3  # a new graph is warmed up, captured and first replayed in as many steps
+_WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
 
 class Compiler:
@@ -19,30 +26,43 @@ class Compiler:
     def __init__(self, setting: bool | str = "auto") -> None:
         self.setting = setting
         self.mode: str | None = None
-        self._functions: dict[Callable[..., Any], Callable[..., Any]] = {}
+        self._functions: dict[Callable[..., Any], Compiled] = {}
         self._graphs, self._settling = 0, _SETTLING_STEPS
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.setting,)
 
     def start(self, trainer: Trainer, total_steps: int) -> None:
-        cuda = trainer.strategy.root_device.type == "cuda"
-        setting = self.setting
+        cuda, setting = trainer.strategy.root_device.type == "cuda", self.setting
         if setting == "auto":
-            setting = cuda and total_steps * trainer.accumulate_grad_batches >= _REPAID_AFTER
+            setting = cuda and total_steps * trainer.accumulate_grad_batches >= MIN_BATCHES_TO_COMPILE
+        self.mode = None
+        self._functions.clear()
+        if not setting:
+            return
+        mode = "reduce-overhead" if setting is True else setting
         # A replay overwrites the gradients that accumulation would add to, and collectives do not capture safely.
         replays = cuda and trainer.world_size == 1 and trainer.accumulate_grad_batches == 1
-        self.mode = (
-            setting if isinstance(setting, str) else ("reduce-overhead" if replays else "default") if setting else None
-        )
-        self._functions.clear()
+        self.mode = mode if replays else _WITHOUT_CUDA_GRAPHS.get(mode, mode)
+        forget_failures()
+        log.info("Compiling the training step, which can take a few minutes. To skip that, add run.compile=false.")
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if self.mode is None:
             return function
         if function not in self._functions:
-            self._functions[function] = torch.compile(function, mode=self.mode, dynamic=False)
-        return self._functions[function]
+            self._functions[function] = Compiled(function, self.mode)
+        return partial(self._call, self._functions[function])
+
+    def _call(self, compiled: Compiled, *args: Any, **kwargs: Any) -> Any:
+        result = compiled(*args, **kwargs)
+        failures = exchange(compiled.failure or "")
+        if not any(failures):
+            return result
+        self.mode = None
+        report_failure(next(filter(None, failures)))
+        # Compiled and eager backward passes order their collectives differently, so the ranks must not mix them.
+        return result if all(failures) else compiled.function(*args, **kwargs)
 
     @contextmanager
     def step(self) -> Iterator[None]:

@@ -72,6 +72,12 @@ def _parses(override: str, sweep: bool) -> bool:
     return sweep or not (parsed.is_sweep_override() and "/" in override.partition("=")[2])
 
 
+def sweeps(override: str) -> bool:
+    """Whether a prepared override gives several values."""
+    with explained([override]):
+        return OverridesParser.create().parse_override(override).is_sweep_override()
+
+
 def compose(program: str, overrides: Sequence[str], config_dir: PathLike | None = None) -> Config:
     """The configuration that `python -m project.<program> *overrides` runs."""
     overrides = prepare_overrides(program, overrides)

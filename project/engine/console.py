@@ -22,6 +22,8 @@ _NOISE = (
     r".*Precision .* is not supported by the model summary",
     r".*Grad strides do not match bucket view strides",
     r".*GPU available but not used",
+    r"\s*Online softmax is disabled",  # inductor's note on a choice of its own
+    r".*AccumulateGrad node's stream does not match",  # Lightning builds DDP on a side stream
     r".*TensorFloat32 tensor cores",  # what is left in float32 is meant to be exact
 )
 

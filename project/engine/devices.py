@@ -1,37 +1,48 @@
 """Defaults that depend on the hardware."""
 
 import ctypes
+import os
 import platform
 import subprocess
 import sys
 from typing import Any
 
+import cv2
 import torch
 from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator
 from lightning.pytorch.plugins import TorchSyncBatchNorm
-from timm.layers import convert_sync_batchnorm
 from torch import nn
 
+from project import resources
+from project.engine.batch_norm import revert_norms, synchronise_norms
 from project.errors import UserError
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's option numbers
 
 
 class SyncNorms(TorchSyncBatchNorm):
-    """Synchronised batch norm that keeps the activations inside timm's norm layers, which torch's conversion drops."""
+    """Lightning's `sync_batchnorm`, with layers that compile and that keep the activations inside timm's."""
 
     def apply(self, model: nn.Module) -> nn.Module:
-        return convert_sync_batchnorm(model)
+        return synchronise_norms(model)
 
     def revert(self, model: nn.Module) -> nn.Module:
-        return model  # outside distributed training, these layers are ordinary batch norm
+        return revert_norms(model)
 
 
 def device_type(accelerator: Any) -> str:
     """What Lightning will make of `trainer.accelerator`."""
-    if accelerator not in ("auto", "gpu"):
-        return str(accelerator)
-    return "cuda" if CUDAAccelerator.is_available() else "mps" if MPSAccelerator.is_available() else "cpu"
+    present = [name for name, kind in (("cuda", CUDAAccelerator), ("mps", MPSAccelerator)) if kind.is_available()]
+    if accelerator == "auto":
+        return present[0] if present else "cpu"
+    if accelerator == "gpu" and present:
+        return present[0]
+    if accelerator in ("gpu", "cuda", "mps") and accelerator not in present:
+        raise UserError(
+            f"The device {accelerator} is not available here: torch {torch.__version__} finds no such GPU. "
+            "Check the driver and torch's build, or use cpu."
+        )
+    return str(accelerator)
 
 
 def named_device(name: str) -> torch.device:
@@ -56,6 +67,15 @@ def _has_ampere() -> bool:
     # A notebook forks its ranks, which it cannot once CUDA is initialised, so another process asks.
     probe = "import torch; raise SystemExit(torch.cuda.get_device_capability()[0] < 8)"
     return subprocess.run([sys.executable, "-c", probe], check=False).returncode == 0
+
+
+def limit_threads(devices: int = 1) -> None:
+    """Keep torch and OpenCV to this process's share of the job's cores. Both would count the machine's."""
+    share = resources.cores_per_device(devices)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(share, torch.get_num_threads()))
+        os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # or Lightning sets its own figure
+    cv2.setNumThreads(min(share, cv2.getNumThreads()))
 
 
 def reuse_freed_memory() -> None:

@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from project.engine.task import Task
 from project.errors import require
@@ -16,7 +16,7 @@ from project.files import atomic
 def export_safetensors(task: Task, output: Path) -> None:
     tensors = {name: tensor.detach().clone().contiguous() for name, tensor in task.export_tensors().items()}
     with atomic(output) as partial:
-        save_file(tensors, partial, _metadata(task))
+        partial.write_bytes(save(tensors, _metadata(task)))  # `save_file` would make it readable by its owner alone
 
 
 def onnx_paths(task: Task, output: Path) -> dict[str, Path]:

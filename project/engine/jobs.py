@@ -5,7 +5,6 @@ Both run the program's own module again. They find their configuration in the en
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -15,8 +14,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from project.engine.config import Config
+from project.signals import STOP_SIGNALS, handle, handlers_restored
 
-_VARIABLE = "QUINTET_JOB"
+_VARIABLE, _IN_SWEEP = "QUINTET_JOB", "QUINTET_IN_SWEEP"
 
 
 @contextmanager
@@ -47,18 +47,20 @@ def run_isolated(program: str, config: Config) -> tuple[int, int]:
     """Run a job in a process of its own. Return its exit code, and the signal that was passed on to it, or 0."""
     with export_job(config):
         # In its own session, so that it gets a terminal's Ctrl-C once, from here.
-        process = subprocess.Popen([sys.executable, "-m", f"project.{program}"], start_new_session=True)
+        command, environment = [sys.executable, "-m", f"project.{program}"], os.environ | {_IN_SWEEP: "1"}
+        process = subprocess.Popen(command, env=environment, start_new_session=True)
     received = 0
 
     def forward(number: int, frame: Any) -> None:
         nonlocal received
-        received = number
+        received = min(number, received or number)
         process.send_signal(number)
 
-    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    handlers = {number: signal.signal(number, forward) for number in numbers}
-    try:
+    with handlers_restored():
+        handle(STOP_SIGNALS, forward)
         return process.wait(), received
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+
+
+def in_sweep() -> bool:
+    """Whether `run_isolated` started this process."""
+    return _IN_SWEEP in os.environ

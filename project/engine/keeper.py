@@ -10,9 +10,9 @@ import torch
 from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
+from project.engine.distributed import from_all_ranks
 from project.engine.folder import RunFolder
-from project.engine.position import validate_now
-from project.engine.rows import from_all_ranks
+from project.engine.position import skip_signal_broadcast, validate_now
 from project.engine.stopping import StopFlag
 from project.errors import SharedError, Stopped, UserError
 from project.files import write_json
@@ -29,6 +29,7 @@ class Keeper(Checkpoint):
         self.best: float | None = None
         self._saved_at = self._save_seconds = 0.0
         self._flag: StopFlag | None = None
+        self._training = False
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best}
@@ -36,11 +37,19 @@ class Keeper(Checkpoint):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.best = state_dict["best"]
 
+    def on_fit_start(self, trainer: Trainer, task: Any) -> None:
+        # Lightning leaves USR1 alone if it has a handler by now. Its own would call a barrier in mid-step.
+        self._flag = StopFlag()
+        self._flag.listen()
+
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
-        self._flag, self._saved_at = StopFlag(trainer), time.monotonic()
+        assert self._flag is not None
+        self._flag.listen()  # Lightning has taken SIGTERM meanwhile
+        skip_signal_broadcast(trainer)
+        self._training, self._saved_at = True, time.monotonic()
 
     def teardown(self, trainer: Trainer, task: Any, stage: str) -> None:
-        self._flag = None
+        self._flag, self._training = None, False
 
     def on_train_batch_end(self, trainer: Trainer, task: Any, *_: Any) -> None:
         overdue = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
@@ -51,7 +60,7 @@ class Keeper(Checkpoint):
         self.stop_if_asked(trainer, task)
 
     def stop_if_asked(self, trainer: Trainer, task: Any, save: bool = False) -> None:
-        if self._flag is None or not task.position.is_current(trainer):
+        if self._flag is None or not self._training or not task.position.is_current(trainer):
             return
         signal, save = self._flag.agree(save)
         if (signal or save) and task.position.step:

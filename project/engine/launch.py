@@ -14,7 +14,17 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from project.engine import console
-from project.engine.config import CONF, Config, explained, key_of, prepare_overrides, quoted, refuse_shadowed, resolve
+from project.engine.config import (
+    CONF,
+    Config,
+    explained,
+    key_of,
+    prepare_overrides,
+    quoted,
+    refuse_shadowed,
+    resolve,
+    sweeps,
+)
 from project.engine.jobs import inherited_job
 
 log = logging.getLogger(__name__)
@@ -38,6 +48,13 @@ def _from_command_line(program: str) -> Config | None:
     """Return a single run's configuration. A sweep, or a request such as --help, is served here."""
     flags, given, sweep = _split(sys.argv[1:])
     overrides = prepare_overrides(program, given, sweep)
+    # Hydra hands only sweeps to a cluster's launcher, so a single run goes as a sweep of one job.
+    submitted = "cluster" in map(key_of, given)
+    if submitted and not sweep and not any(map(sweeps, overrides)):
+        overrides.append("hydra.sweep.subdir=.")
+    sweep = sweep or submitted
+    if sweep and not any(flag.partition("=")[0] in ("--cfg", "-c", "--info", "-i") for flag in flags):
+        flags.append("--multirun")
     launch_id, folder = uuid.uuid4().hex, None
     if sweep:
         named = {key_of(override): override.partition("=")[2].strip("'\"") for override in given}
@@ -90,8 +107,5 @@ def _split(arguments: list[str]) -> tuple[list[str], list[str], bool]:
         (flags if is_value or argument.startswith("-") else overrides).append(argument)
         if before in ("--config-dir", "-cd") or argument.startswith("--config-dir="):
             refuse_shadowed(Path(argument.removeprefix("--config-dir=")))
-    # Hydra hands only sweeps to a cluster's launcher.
-    sweep = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & {*arguments}) or "cluster" in map(key_of, overrides)
-    flags = [flag for flag in flags if flag not in ("-m", "--multirun")]
-    only_shows = any(flag.partition("=")[0] in ("--cfg", "-c", "--info", "-i") for flag in flags)
-    return [*flags, "--multirun"] if sweep and not only_shows else flags, overrides, sweep
+    sweep = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & {*arguments})
+    return [flag for flag in flags if flag not in ("-m", "--multirun")], overrides, sweep

@@ -15,9 +15,10 @@ from project.data.loader import Loader
 from project.data.samples import Batch
 from project.engine.compiling import Compiler
 from project.engine.devices import default_precision, reuse_freed_memory
+from project.engine.distributed import from_all_ranks
 from project.engine.optimizer import Group, OptimizerSettings, clip_gradients
 from project.engine.position import Position
-from project.engine.rows import Rows, from_all_ranks, gather_rows
+from project.engine.rows import Rows, gather_rows
 from project.engine.schedule import Schedule
 from project.errors import SharedError, UserError
 

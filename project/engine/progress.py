@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 _WARM_UP_STEPS = 10
 _SECONDS_BETWEEN_LINES = 30
+_LAYOUT = "{l_bar}{bar}| {n_fmt}/{total_fmt}"
 
 
 class Progress(Callback):
@@ -42,9 +43,8 @@ class Progress(Callback):
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
         step, total = trainer.global_step, int(trainer.estimated_stepping_batches)
         self._warm_at = step + min(_WARM_UP_STEPS, (total - step) // 2)
-        self._line_at = self._started = time.monotonic()
-        self._first_step = step
-        self._bar = self._open(trainer, total=total, initial=step, smoothing=0.05)
+        self._line_at = time.monotonic()
+        self._bar = self._open(trainer, total=total, initial=step, bar_format=_LAYOUT + "{postfix}")
         if step < total:
             self.samples, self.seconds, self.waited, self._since = 0, 0.0, 0.0, time.perf_counter()
 
@@ -55,9 +55,13 @@ class Progress(Callback):
         if not task.position.is_current(trainer):
             return
         step, now = trainer.global_step, time.monotonic()
-        status = f"{self.samples / self._elapsed():,.0f} samples/s" + "".join(
-            f", loss {value:.4f}" for name, value in task.recent.items() if name == "loss"
-        )
+        status = "warming up"  # the first steps compile and tune, and say nothing about the rest
+        if step > self._warm_at:
+            seconds = self._elapsed()
+            left = tqdm.format_interval(seconds / (step - self._warm_at) * (task.total_steps - step))
+            status = f"{self.samples / seconds:,.0f} samples/s, {left} left"
+        if "loss" in task.recent:
+            status += f", loss {task.recent['loss']:.4f}"
         if step == self._warm_at:
             synchronise(task.device)
             self.samples, self.seconds, self.waited, self._since = 0, 0.0, 0.0, time.perf_counter()
@@ -68,13 +72,18 @@ class Progress(Callback):
             self._bar.set_postfix_str(status, refresh=False)
             self._bar.update()
         elif self.visible and now - self._line_at > _SECONDS_BETWEEN_LINES:
-            left = (now - self._started) / (step - self._first_step) * (task.total_steps - step)
-            log.info(f"Step {step:,} of {task.total_steps:,}: {status}, {tqdm.format_interval(left)} left")
+            log.info(f"Step {step:,} of {task.total_steps:,}: {status}")
             self._line_at = now
 
     def on_validation_start(self, trainer: Trainer, task: Any) -> None:
         self._pause(task)
-        self._validation_bar = self._open(trainer, desc="Scoring", total=sum(trainer.num_val_batches), delay=1)
+        self._validation_bar = self._open(
+            trainer,
+            desc="Scoring",
+            total=sum(trainer.num_val_batches),
+            delay=1,
+            bar_format=_LAYOUT + ", {remaining} left",
+        )
 
     def on_validation_batch_end(self, *_: Any) -> None:
         if self._validation_bar is not None:
@@ -109,5 +118,4 @@ class Progress(Callback):
     def _open(self, trainer: Trainer, **settings: Any) -> Any:
         if not (self.visible and trainer.is_global_zero and (sys.stderr.isatty() or "ipykernel" in sys.modules)):
             return None
-        layout = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{remaining} left{postfix}]"
-        return tqdm(leave=False, dynamic_ncols=True, bar_format=layout, **settings)
+        return tqdm(leave=False, dynamic_ncols=True, **settings)

@@ -5,18 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
+
+from project.engine.distributed import from_all_ranks
 
 # One entry per sample under each key: a tensor's first axis, or a list.
 Rows = dict[str, Any]
-
-
-def from_all_ranks(value: Any) -> list[Any]:
-    if not (dist.is_available() and dist.is_initialized()):
-        return [value]
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
 
 
 def gather_rows(parts: Sequence[Rows]) -> Rows:

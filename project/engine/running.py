@@ -7,6 +7,7 @@ import numpy as np
 
 from project.engine.builder import Run, build_evaluation, build_run
 from project.engine.config import Config
+from project.engine.devices import limit_threads
 from project.engine.jobs import export_job
 from project.engine.recorder import format_score
 
@@ -17,6 +18,7 @@ _MUCH_WAITING = 0.3
 
 def run_job(program: str, config: Config) -> None:
     run = (build_run if program == "train" else build_evaluation)(config)
+    limit_threads(run.trainer.num_devices)
     with export_job(config):
         if program == "train":
             run.trainer.fit(run.model, run.data)

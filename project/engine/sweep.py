@@ -16,6 +16,7 @@ from project.engine.folder import RunFolder
 from project.engine.jobs import run_isolated
 from project.errors import Stopped
 from project.files import write_json
+from project.signals import REQUEUE_SIGNALS, requeue
 
 log = logging.getLogger(__name__)
 
@@ -31,20 +32,29 @@ def run_sweep_job(program: str, config: Config, sweep: str) -> float:
     overrides = [override for override in state.overrides.task if key_of(override) != "run.dir"]
     log.info("\nJob %s: %s", state.job.num, " ".join(overrides))
     code, signal = run_isolated(program, config)
+    if code - 128 in REQUEUE_SIGNALS:  # also where only another rank got it
+        signal = code - 128
     if signal:
-        raise Stopped(128 + signal)
+        requeue(signal)
+        # The scheduler may kill all tasks when one fails, and the first must have time to requeue.
+        raise Stopped(128 + signal if _is_first_task() else 0)
     metrics, selection = ({}, {}) if code else (folder.read(folder.metrics), folder.read(folder.selection))
     score = metrics.get(selection.get("monitor", ""))
-    if is_first_rank() and os.environ.get("SLURM_NODEID", "0") == "0":
+    if _is_first_task():
         record = {"sweep": sweep, "job": state.job.num, "overrides": overrides, "code": code, "metrics": metrics}
         write_json(folder.path / _RECORD, record | {"score": score, "mode": selection.get("mode")})
     maximises = "max" in str(state.sweeper.get("direction", "")).lower()
     return score if score is not None else -math.inf if maximises else math.inf
 
 
+def _is_first_task() -> bool:
+    return is_first_rank() and os.environ.get("SLURM_NODEID", "0") == "0"
+
+
 def report_sweep(folder: Path, sweep: str) -> bool:
     """Print and save the jobs of this launch, best first. Return whether all of them succeeded."""
-    records = (json.loads(path.read_text(encoding="utf-8")) for path in folder.glob(f"*/{_RECORD}"))
+    files = [*folder.glob(_RECORD), *folder.glob(f"*/{_RECORD}")]  # a cluster's single run lies in the folder itself
+    records = (json.loads(path.read_text(encoding="utf-8")) for path in files)
     jobs = sorted((record for record in records if record["sweep"] == sweep), key=_rank)
     if not jobs:
         return True

@@ -49,6 +49,8 @@ class Task(LoopModule):
     name: ClassVar[str]
     default_optimizer: ClassVar[dict[str, Any]] = {}
     default_schedule: ClassVar[dict[str, Any]] = {}
+    # By default, batch norm is synchronised where a device has fewer samples than this: its statistics would be noisy.
+    sync_norms_below: ClassVar[float] = 32
     outputs: ClassVar[tuple[str, ...]] = ()  # the endings that `predict_to` writes, the usual one first
     predict_example: ClassVar[str] = "IMAGE"  # what stands between the checkpoint and --output in a typical command
 

@@ -1,8 +1,11 @@
 """A callback, given through `trainer.callbacks`, that does something to its own process at a chosen moment."""
 
+import atexit
 import os
 import signal
+from pathlib import Path
 
+import torch.distributed as dist
 from lightning import Callback
 
 
@@ -35,3 +38,19 @@ class Interrupt(Callback):
             next(task.parameters()).data.fill_(float("nan"))
         else:
             os.kill(os.getpid(), getattr(signal, self.action))
+
+
+class InterruptWithCollectiveExit(Interrupt):
+    """As with NCCL, a rank leaves its process group only together with the others, and at the latest as it exits."""
+
+    def on_fit_start(self, trainer, task):
+        destroy = dist.destroy_process_group
+
+        def leave():
+            if dist.is_initialized():
+                dist.barrier()
+                destroy()
+                Path(f"left{trainer.global_rank}").touch()
+
+        dist.destroy_process_group = leave
+        atexit.register(leave)

@@ -51,6 +51,7 @@ def test_a_checkpoint_is_enough_to_predict_and_export(task, trained, monkeypatch
         run("predict", checkpoint, photo, *PREDICT[task], "--output", f"out{model.outputs[0]}").succeeded()
         assert os.path.getsize(f"out{model.outputs[0]}")
     run("export", checkpoint, "--output", "model.safetensors").succeeded()
+    assert os.stat("model.safetensors").st_mode == photo.stat().st_mode
     torch.testing.assert_close(load_file("model.safetensors"), dict(model.export_tensors()), check_stride=False)
 
 
@@ -95,19 +96,6 @@ def test_stock_trainer_resumes_and_reloads():
     longer = lightning.Trainer(max_epochs=2, enable_progress_bar=False)
     longer.fit(type(model)(**model.arguments), model.data, ckpt_path=checkpoint)
     assert longer.global_step == 2 * trainer.global_step
-
-
-def test_synchronised_batch_norm_keeps_the_network_as_it_is():
-    settings = ["model.backbone=test_efficientnet", "model.backbone_args=null", "model.ema=null"]
-    model, data, _ = project.build(*TINY["imagenet"], *settings)
-    images = torch.rand(2, 3, 32, 32)
-    expected = model.eval()(images)
-    model.trainer = trainer = lightning.Trainer(strategy="ddp", sync_batchnorm=True)
-    trainer.datamodule = data
-    model.setup("fit")
-    for change in (trainer.strategy._layer_sync.apply, trainer.strategy._layer_sync.revert):
-        assert torch.equal(change(model).eval()(images), expected)
-        assert any(isinstance(layer, torch.nn.SyncBatchNorm) for layer in model.modules())
 
 
 def test_seeds_differ_and_repeat():

@@ -62,11 +62,54 @@ def wait_for(path, process):
         time.sleep(0.1)
 
 
-@pytest.mark.parametrize(("name", "rank"), [("SIGTERM", 0), ("SIGTERM", 1), ("SIGINT", 1)])
+@pytest.mark.parametrize(
+    ("name", "rank"), [("SIGTERM", 0), ("SIGTERM", 1), ("SIGINT", 1), ("SIGUSR1", 0), ("SIGUSR2", 1)]
+)
 def test_a_signal_to_any_rank_saves_and_ends_all(name, rank):
     first, second = Forked(lambda: run("train", *SIMCLR, "trainer.devices=2", at(name, batch=3, rank=rank)), 2).wait()
     assert first.code == 128 + getattr(signal, name) and "Stopped at step 3" in first.text
     assert second is not None and saved_step() == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "requeued"), [("SIGUSR1", "requeue 77\n"), ("SIGUSR2", "requeue 77\n"), ("SIGTERM", "")]
+)
+def test_under_srun_a_warning_saves_once_and_requeues_into_the_same_folder(name, requeued, monkeypatch):
+    Path("scontrol").write_text('#!/bin/sh\necho "$@" >> asked\n')
+    Path("scontrol").chmod(0o755)
+    Path("asked").touch()
+    monkeypatch.setenv("PATH", f"{Path.cwd()}:{os.environ['PATH']}")
+
+    def task():
+        rank = os.environ.pop("LOCAL_RANK")
+        job = {"NTASKS": "2", "NTASKS_PER_NODE": "2", "JOB_NAME": "test", "JOB_ID": "77", "NODELIST": "127.0.0.1"}
+        os.environ.update({f"SLURM_{key}": value for key, value in (job | {"NODEID": "0"}).items()})
+        os.environ.update(SLURM_PROCID=rank, SLURM_LOCALID=rank)
+        return run("train", *TINY["simclr"], "trainer.devices=2", at(name, batch=3, rank=1))
+
+    first, _ = Forked(task, 2).wait()
+    assert first.code == 128 + getattr(signal, name) and Path("asked").read_text() == requeued
+    assert [path.name for path in Path("runs").rglob("*.ckpt")] == ["last.ckpt"]
+    assert "from step 3" in Forked(task, 2).wait()[0].succeeded().text
+
+
+@pytest.mark.parametrize(("action", "code"), [("SIGTERM", 143), pytest.param("spoil", 2, marks=pytest.mark.slow)])
+def test_ranks_end_where_leaving_the_group_is_a_collective(action, code):
+    callbacks = at(action, batch=3).replace("Interrupt", "InterruptWithCollectiveExit")
+    assert ended(start("trainer.devices=2", "run.checkpoint_every=2", callbacks)) == code
+    assert Path("left0").exists() and Path("left1").exists() and saved_step() in (2, 3)
+
+
+def test_stopping_opens_no_second_process_group(monkeypatch):
+    monkeypatch.setattr(dist, "new_group", lambda *args, **kwargs: pytest.fail("it would look up the host's name"))
+    first, _ = Forked(lambda: run("train", *SIMCLR, "trainer.devices=2", at("SIGTERM", batch=2)), 2).wait()
+    assert first.code == 143
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+@pytest.mark.parametrize("accelerator", ["cuda", "gpu"])
+def test_a_gpu_that_is_not_there(accelerator):
+    run("train", *SIMCLR, f"trainer.accelerator={accelerator}").refused("not available", "cpu")
 
 
 def test_ctrl_c_reaches_ranks_and_workers_at_once():

@@ -10,6 +10,7 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
 
+from tests.engine.interrupt import at
 from tests.support import free_port, launch, metrics, run, run_on, weights
 from tests.workloads import TINY
 
@@ -60,10 +61,20 @@ def test_optuna_gets_each_jobs_score():
 
 @pytest.mark.slow
 def test_slurm_config_with_submitits_local_executor():
-    assert "submitit" in launch("train", *SIMCLR, "cluster=slurm", "--cfg", "hydra").succeeded().text
+    shown = launch("train", *SIMCLR, "cluster=slurm", "--cfg", "hydra").succeeded().text
+    assert "SlurmLauncher" in shown and "max_num_timeout: 100" in shown
     local = ["cluster=slurm", "hydra/launcher=submitit_local", "hydra.launcher.gpus_per_node=0"]
     launch("train", *SIMCLR, *local, "seed=0,1", "run.dir=sweep").succeeded()
     assert [row["status"] for row in table("sweep")] == ["done", "done"]
+
+
+@pytest.mark.slow
+def test_a_submitted_run_lies_in_its_run_dir_and_is_requeued_at_the_time_limit():
+    local = ["cluster=slurm", "hydra/launcher=submitit_local", "hydra.launcher.gpus_per_node=0"]
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    launch("train", *SIMCLR, *local, at("SIGUSR2", batch=3), "run.dir=run", env=environment).succeeded()
+    log = Path("run/train.log").read_text()
+    assert "Stopped at step 3" in log and "from step 3" in log and metrics("run")
 
 
 @pytest.mark.slow

@@ -33,6 +33,7 @@ schedule:
   warmup_start: 0.01
 
 trainer:
+  sync_batchnorm: true
   precision: 32-true
   # Only the last epoch is scored, so it is also best.ckpt.
   check_val_every_n_epoch: ${trainer.max_epochs}

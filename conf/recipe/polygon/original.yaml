@@ -25,4 +25,5 @@ optimizer:
 seed: 42
 
 trainer:
+  sync_batchnorm: true
   precision: 32-true

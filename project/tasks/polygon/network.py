@@ -3,12 +3,12 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from project.engine.backbones import Normalise
-from project.engine.collectives import GatherAcrossRanks
+from project.engine.batch_norm import SyncBatchNorm
+from project.engine.distributed import gather_across_ranks
 from project.tasks.polygon.tokens import Vocabulary
 
 KeysValues = tuple[Tensor, Tensor]  # each (B, heads, length, width / heads)
@@ -119,8 +119,8 @@ class ScoreNet(nn.Module):
         """The mean and variance of a_i + b_j over all pairs and tiles. They also update the running ones."""
         norm, a, b = self.norms[0], _exact(a), _exact(b)
         means, within = a.mean(1) + b.mean(1), a.var(1, correction=0) + b.var(1, correction=0)
-        if isinstance(norm, nn.SyncBatchNorm) and dist.is_initialized():
-            means, within = GatherAcrossRanks.apply(torch.stack([means, within], 1)).unbind(1)
+        if isinstance(norm, SyncBatchNorm):
+            means, within = gather_across_ranks(torch.stack([means, within], 1)).unbind(1)
         mean, variance = means.mean(0), within.mean(0) + means.var(0, correction=0)
         count = len(means) * a.shape[1] ** 2
         with torch.no_grad():

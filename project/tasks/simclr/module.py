@@ -1,6 +1,7 @@
 """SimCLR as a LightningModule."""
 
 import logging
+import math
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -14,9 +15,9 @@ from project.data.threads import in_chunks
 from project.engine.arguments import Count, Positive
 from project.engine.backbones import Normalise, create_backbone, feature_width
 from project.engine.checkpoint import read_state
-from project.engine.collectives import GatherAcrossRanks
+from project.engine.distributed import from_all_ranks, gather_across_ranks
 from project.engine.optimizer import Group
-from project.engine.rows import Rows, from_all_ranks, gather_rows
+from project.engine.rows import Rows, gather_rows
 from project.engine.task import Facts, Graph, Settings, Task
 from project.engine.weights import load_exactly
 from project.files import PathLike
@@ -45,6 +46,7 @@ class SimCLR(Task):
     name = "simclr"
     default_optimizer = {"name": "lars", "lr": 1.2, "weight_decay": 1e-6}
     default_schedule = {"warmup_fraction": 0.1}
+    sync_norms_below = math.inf  # both views of an image share a device, whose own statistics would give the pair away
     outputs = (".npz",)
     predict_example = "IMAGES_OR_VIDEOS"
 
@@ -98,27 +100,19 @@ class SimCLR(Task):
         return groups
 
     def losses(self, batch: Batch) -> dict[str, torch.Tensor]:
-        if self.trainer.world_size == 1 or not self.settings.gather_negatives:
-            return self.fast(self._local_losses)(batch["views"], batch["label"])
-        own, probe = self.fast(self._project)(batch["views"], batch["label"])
-        return self._losses(own, GatherAcrossRanks.apply(own), self.global_rank * len(own), probe)
+        gather = self.trainer.world_size > 1 and self.settings.gather_negatives
+        return self.fast(self._losses)(batch["views"], batch["label"], self.global_rank if gather else None)
 
-    def _local_losses(self, views: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
-        own, probe = self._project(views, labels)
-        return self._losses(own, own, 0, probe)
-
-    def _project(self, views: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def _losses(self, views: torch.Tensor, labels: torch.Tensor, rank: int | None) -> dict[str, torch.Tensor]:
+        """With a `rank`, the other ranks' views are negatives too."""
         features, probe = self.net(views), None
         if self.net.probe:
             logits = self.net.probe(features.detach()).float()
-            # On data with other classes or none, the probe rests, but DDP still waits for its gradient.
+            # On data with other classes or none the probe is not trained, but DDP still waits for its gradient.
             probe = F.cross_entropy(logits, labels.repeat(2)) if self.data.fits_probe else 0 * logits.sum()
-        return unit(self.net.head(features)), probe
-
-    def _losses(
-        self, own: torch.Tensor, every: torch.Tensor, start: int, probe: torch.Tensor | None
-    ) -> dict[str, torch.Tensor]:
-        loss = nt_xent(own, every, start, self.settings.temperature)
+        local = unit(self.net.head(features))
+        gathered, start = (local, 0) if rank is None else (gather_across_ranks(local), rank * len(local))
+        loss = nt_xent(local, gathered, start, self.settings.temperature)
         return {"loss": loss} if probe is None else {"loss": loss + probe, "nt_xent": loss, "probe": probe}
 
     def on_train_start(self) -> None:

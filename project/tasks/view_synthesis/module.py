@@ -154,7 +154,8 @@ class ViewSynthesis(Task):
     def losses(self, batch: Batch) -> Terms:
         phase = self.phase
         if phase != self._announced:
-            log.info("Phase %d of 3, at step %s: learning %s.", phase, f"{self.global_step:,}", _PHASES[phase])
+            again = " Compiling its step." if self.compiles and self._announced else ""
+            log.info(f"Phase {phase} of 3, at step {self.global_step:,}: learning {_PHASES[phase]}.{again}")
             self._announced = phase
         self.net.adjustment.train(self.training and phase != 2)
         pair, vgg = {name: batch[name] for name in _PAIR}, self._vgg(self.settings.perceptual_weight)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import project
 from benchmarks.polygon import decode_plainly
+from project.engine.batch_norm import synchronise_norms
 from project.engine.weights import under
 from project.tasks.polygon import Polygon
 from project.tasks.polygon.decoding import Decoded, decode, legal
@@ -148,7 +149,7 @@ def test_the_first_layers_statistics_are_shared_between_devices():
     def rank():
         dist.init_process_group("gloo", rank=int(os.environ["LOCAL_RANK"]), world_size=2)
         net, slots = score_net_and_slots([8])
-        torch.nn.SyncBatchNorm.convert_sync_batchnorm(net)(slots.chunk(2)[dist.get_rank()]).sin().sum().backward()
+        synchronise_norms(net)(slots.chunk(2)[dist.get_rank()]).sin().sum().backward()
         return slots.grad, net.norms[0].running_var
 
     first, second = support.Forked(rank, 2).wait()
