@@ -9,8 +9,8 @@ import torch
 
 from benchmarks import report
 from benchmarks.suite import CUDA, Job, all_cases
-from project.data.threads import cores
 from project.files import write_json, write_text
+from project.resources import cores
 
 
 def main() -> None:

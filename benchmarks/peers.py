@@ -15,9 +15,9 @@ from torchvision.datasets import ImageFolder
 
 import project
 from benchmarks import clock
-from project.data.threads import cores
 from project.engine.arguments import locate
 from project.engine.datamodule import DataModule
+from project.resources import cores
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 _LAYOUT = torch.channels_last if DEVICE.type == "cuda" else torch.contiguous_format

@@ -1,33 +1,24 @@
 """From a pack to a batch of square uint8 views, with the work shared between CPU threads and the GPU."""
 
-import logging
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from project.data import seeding
+from project.data import gpu_jpeg, seeding
 from project.data.decode import Kind, decode_reduced
 from project.data.kernels import compiled
-from project.data.loader import upload
 from project.data.pack import Pack
-from project.data.resample import filters, resample, tap_count
-from project.data.samples import VALIDATION_EPOCH, Batch, Request
+from project.data.resample import crop, tap_counts
+from project.data.samples import VALIDATION_EPOCH, Batch, Deferred, Request
 from project.data.threads import start_map
 from project.data.windows import cut, reduced, reduction, shrinkage
 
-log = logging.getLogger(__name__)
-
 # The kernel's cost grows with the square of the shrinkage, and uncompiled it only pays without any.
-_MOST_SHRINKAGE = {True: 3, False: 1}
+_MAX_SHRINKAGE_COMPILED, _MAX_SHRINKAGE_EAGER = 3, 1
 _GPU_PIXELS = (64 * 64, 4_000_000)  # smaller images are all overhead, and larger ones would crowd the device
 _RESIDENT_SHARE = 0.1  # of the device's memory
-
-# Encoded bytes come straight from the read-only map, and the decoder does not write to them.
-warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
-warnings.filterwarnings("ignore", "The image decoding and encoding capabilities of TorchVision")
 
 
 class Crops:
@@ -42,36 +33,51 @@ class Crops:
         self.pack, self.gpu_share = pack, gpu_share
         self._resident: torch.Tensor | None = None
 
-    def load(self, rows: np.ndarray, windows: np.ndarray, size: int, request: Request) -> Batch:
+    def load(self, rows: np.ndarray, windows: np.ndarray, size: int, request: Request) -> Batch | Deferred:
         """Start on the views (N, size, size, 3) of `windows[i]` in image `rows[i]`; `finish` completes them."""
         resident = self._stays_resident(request.device)
         on_device = np.full(len(rows), resident) | self._gpu_decodes(rows, request.device)
-        on_device &= shrinkage(windows) <= _MOST_SHRINKAGE[request.compiled]
+        on_device &= shrinkage(windows) <= (_MAX_SHRINKAGE_COMPILED if request.compiled else _MAX_SHRINKAGE_EAGER)
         host, device = np.flatnonzero(~on_device), np.flatnonzero(on_device)
-        views, wait = self._cut_on_host(rows[host], windows[host], size, request)
+        # For tiny images that need no decoding, threads would only fight over the interpreter.
+        threads = 1 if self.pack.kept and size <= 64 else request.threads
+        views, wait = self._cut_on_host(rows[host], windows[host], size, request, threads)
         staged: Batch = {"views": views}
+        if not len(device) and threads <= 1:
+            wait()
+            return staged
         if len(device):
             buffer, layouts = (self._resident_images if resident else self._decode_on_device)(rows[device], request)
-            boxes, strides = (upload(torch.from_numpy(array), request.device) for array in (windows[device], layouts))
-            staged["kernel"] = [buffer, *filters(boxes, strides, size, tap_count(shrinkage(windows[device]).max()))]
-            staged["order"] = torch.from_numpy(np.argsort(np.concatenate([host, device])))
-        wait()
-        return staged
+            staged["tables"], positions = _tables_by_taps(windows[device], layouts)
+            order = np.empty(len(rows), np.int64)
+            order[host], order[device] = np.arange(len(host)), len(host) + positions
+            staged["order"] = torch.from_numpy(order)
+
+        def complete() -> Batch:
+            decoded = {"buffer": buffer()} if len(device) else {}
+            wait()
+            return staged | decoded
+
+        return Deferred(complete)
 
     @staticmethod
     def finish(staged: Batch, request: Request) -> torch.Tensor:
         """The views as uint8 (N, 3, size, size), in channels-last memory."""
         views = staged["views"]
-        if "kernel" in staged:
-            if request.compiled:
-                for tensor in staged["kernel"]:
-                    torch._dynamo.maybe_mark_dynamic(tensor, 0)
-            rest = compiled(resample, request.compiled)(*staged["kernel"])
-            views = torch.cat([views, rest])[staged["order"]] if len(views) else rest
+        if "buffer" in staged:
+            buffer, tables, kernel = staged["buffer"], staged["tables"], compiled(crop, request.compiled)
+            # Training and validation would otherwise each compile their own graphs.
+            with torch.inference_mode(False), torch.no_grad():
+                pixels = torch.arange(views.shape[1], device=views.device)
+                if request.compiled:
+                    for tensor in (buffer, pixels, *tables.values()):
+                        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+                parts = [kernel(buffer, table, pixels, taps) for taps, table in tables.items()]
+            views = torch.cat([views, *parts])[staged["order"]]
         return views.permute(0, 3, 1, 2)
 
     def _cut_on_host(
-        self, rows: np.ndarray, windows: np.ndarray, size: int, request: Request
+        self, rows: np.ndarray, windows: np.ndarray, size: int, request: Request, threads: int
     ) -> tuple[torch.Tensor, Callable[[], Any]]:
         views = torch.empty((len(rows), size, size, 3), dtype=torch.uint8, pin_memory=request.device.type == "cuda")
         target = views.numpy()
@@ -90,9 +96,7 @@ class Crops:
             for place, window in zip(places[row], own, strict=True):
                 target[place] = cut(image, window, size)
 
-        # For tiny images that need no decoding, threads would only fight over the interpreter.
-        tiny = self.pack.kept and size <= 64
-        return views, start_map(cut_all, list(places), 1 if tiny else request.threads)
+        return views, start_map(cut_all, list(places), threads)
 
     def _stays_resident(self, device: torch.device) -> bool:
         return self.pack.kept and self.pack.starts[-1] <= _RESIDENT_SHARE * device_memory(device)
@@ -106,40 +110,51 @@ class Crops:
         picked = seeding.uniform(0, rows, 1)[:, 0] < self.gpu_share
         return plain & picked & (pixels >= _GPU_PIXELS[0]) & (pixels <= _GPU_PIXELS[1])
 
-    def _resident_images(self, rows: np.ndarray, request: Request) -> tuple[torch.Tensor, np.ndarray]:
+    def _resident_images(self, rows: np.ndarray, request: Request) -> tuple[Callable[[], torch.Tensor], np.ndarray]:
+        """The call that returns the buffer of images on the device, and each row's layout in it."""
         pack = self.pack
         if self._resident is None:
             self._resident = torch.from_numpy(pack.decode_all(request.threads)).to(request.device)
-        ones = np.ones(len(rows), np.int64)
-        return self._resident, np.stack([pack.starts[rows], 3 * pack.width[rows], 3 * ones, ones], axis=1)
+        buffer, ones = self._resident, np.ones(len(rows), np.int64)
+        return lambda: buffer, np.stack([pack.starts[rows], 3 * pack.width[rows], 3 * ones, ones], axis=1)
 
-    def _decode_on_device(self, rows: np.ndarray, request: Request) -> tuple[torch.Tensor, np.ndarray]:
-        distinct, place = np.unique(rows, return_inverse=True)
-        planes = self._planes(distinct.tolist(), request.device)
-        width = self.pack.width[distinct].astype(np.int64)
-        area = self.pack.height[distinct] * width
+    def _decode_on_device(self, rows: np.ndarray, request: Request) -> tuple[Callable[[], torch.Tensor], np.ndarray]:
+        """The call that decodes the images into one buffer on the device, and each row's layout in it."""
+        pack = self.pack
+        distinct, inverse = np.unique(rows, return_inverse=True)
+        width = pack.width[distinct].astype(np.int64)
+        area = pack.height[distinct] * width
         layouts = np.stack([3 * (area.cumsum() - area), width, np.ones_like(width), area], axis=1)
-        return torch.cat([image.reshape(-1) for image in planes]), layouts[place]
 
-    def _planes(self, rows: list[int], device: torch.device) -> list[torch.Tensor]:
-        """Planar (3, H, W) images. The decoder refuses a whole list for one file, which halving then finds."""
-        try:
-            return decode_jpegs([torch.from_numpy(self.pack.encoded(row)) for row in rows], device)
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError:
-            if len(rows) > 1:
-                return self._planes(rows[: len(rows) // 2], device) + self._planes(rows[len(rows) // 2 :], device)
-            log.debug("The GPU decoder refused %s", self.pack.path(rows[0]))
-            return [upload(torch.from_numpy(self.pack.image(rows[0])), device).permute(2, 0, 1)]
+        def planar(row: int) -> np.ndarray:
+            return pack.image(row).transpose(2, 0, 1).ravel()
+
+        # These images are still cut on the device, so pixels do not depend on when a broken decoder was noticed.
+        def on_cpu(part: slice) -> torch.Tensor:
+            return torch.from_numpy(np.concatenate(start_map(planar, distinct[part].tolist(), request.threads)()))
+
+        def decode() -> torch.Tensor:
+            return gpu_jpeg.DECODER.decode(pack.encoded_tensors(distinct, request.threads), request.device, on_cpu)
+
+        return decode, layouts[inverse]
+
+
+def _tables_by_taps(windows: np.ndarray, layouts: np.ndarray) -> tuple[dict[int, torch.Tensor], np.ndarray]:
+    """A table for `crop` for each filter length, and the position of each window in the tables laid end to end.
+
+    A strongly shrunk image then costs its own view more taps, and not the whole batch.
+    """
+    table, counts = np.concatenate([windows, layouts], axis=1), tap_counts(shrinkage(windows))
+    tables, positions, start = {}, np.empty(len(windows), np.int64), 0
+    for taps in np.unique(counts).tolist():
+        members = np.flatnonzero(counts == taps)
+        positions[members] = start + np.arange(len(members))
+        # A single row is repeated, because torch compiles a separate graph for a dimension of 1.
+        tables[taps] = torch.from_numpy(table[members if len(members) > 1 else members.repeat(2)])
+        start += len(tables[taps])
+    return tables, positions
 
 
 def device_memory(device: torch.device) -> int:
     """Bytes of memory on a device that can decode and cut, else 0."""
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
-
-
-def decode_jpegs(files: list[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
-    from torchvision.io import ImageReadMode, decode_jpeg
-
-    return decode_jpeg(files, ImageReadMode.RGB, device=device)

@@ -3,12 +3,15 @@
 import logging
 import mmap
 import os
+import warnings
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from project.data.decode import Kind, decode
 from project.data.packing import BLOB, INDEX, Place, Source, build_pack
@@ -19,6 +22,9 @@ from project.errors import UserError, some
 log = logging.getLogger(__name__)
 
 MOST_UNREADABLE = 0.01
+
+# Encoded bytes come straight from the read-only map, and decoders do not write to them.
+warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
 
 
 class Pack:
@@ -91,6 +97,15 @@ class Pack:
         if self._in_place:
             return np.frombuffer(Place(os.fsdecode(self._index["file"][int(row)].as_py()), offset, length)(), np.uint8)
         return np.frombuffer(self._blob, np.uint8, length, offset)
+
+    def encoded_tensors(self, rows: np.ndarray, threads: int) -> Sequence[torch.Tensor]:
+        """`encoded` for distinct `rows` in ascending order, as tensors that must not be written to."""
+        if self._in_place:
+            return start_map(lambda row: torch.from_numpy(self.encoded(row)), rows.tolist(), threads)()
+        # One call cuts the map into the files and the gaps between them.
+        starts = self._offset[rows]
+        edges = np.stack([starts, starts + self._length[rows]], axis=1).ravel()
+        return torch.from_numpy(np.frombuffer(self._blob, np.uint8)).tensor_split(edges.tolist())[1::2]
 
     def image(self, row: int) -> np.ndarray:
         """Upright uint8 RGB pixels, (H, W, 3). They may be the kept ones: do not write to them."""

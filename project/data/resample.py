@@ -4,22 +4,30 @@ The images lie in one flat uint8 buffer. A layout is four integers per window: w
 strides of a row, a column and a channel. Interleaved and planar images can therefore share a buffer.
 """
 
-import math
-
+import numpy as np
 import torch
 
 from project.data.windows import BOX_SIZE, BOX_START, CORNER, FLIP, RESIZED
 
 
-def tap_count(shrinkage: float) -> int:
+def tap_counts(shrinkage: np.ndarray) -> np.ndarray:
     """Filter taps per axis that antialias this much shrinking; even, so that few kernels are compiled."""
-    return 2 * max(1, math.ceil(shrinkage))
+    return 2 * np.ceil(shrinkage).clip(min=1).astype(np.int64)
 
 
-def filters(windows: torch.Tensor, layouts: torch.Tensor, size: int, taps: int) -> list[torch.Tensor]:
+def crop(buffer: torch.Tensor, table: torch.Tensor, pixels: torch.Tensor, taps: int) -> torch.Tensor:
+    """The uint8 views (N, size, size, 3) for a `table` whose rows are a window followed by its layout.
+
+    `pixels` is `arange(size)`. As a tensor's length, the size can vary without compiling again.
+    """
+    return _resample(buffer, *_filters(table[:, :-4], table[:, -4:], pixels, taps))
+
+
+def _filters(windows: torch.Tensor, layouts: torch.Tensor, pixels: torch.Tensor, taps: int) -> list[torch.Tensor]:
     """Buffer offsets and weights of the triangle filter, each (N, 2 axes, size, taps), and channel offsets (N, 3)."""
     start, length, resized, corner = (windows[:, part, None, None] for part in (BOX_START, BOX_SIZE, RESIZED, CORNER))
-    steps = torch.arange(size, device=windows.device).expand(len(windows), size)
+    size = pixels.shape[0]
+    steps = pixels.expand(windows.shape[0], size)
     mirrored = torch.where(windows[:, FLIP, None] > 0, size - 1 - steps, steps)
     scale = length / resized
     radius = scale.clamp(min=1)
@@ -31,10 +39,10 @@ def filters(windows: torch.Tensor, layouts: torch.Tensor, size: int, taps: int) 
     return [offsets, weights / weights.sum(-1, keepdim=True), channels]
 
 
-def resample(
+def _resample(
     buffer: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor, channels: torch.Tensor
 ) -> torch.Tensor:
-    """Apply `filters` to the buffer, giving uint8 views (N, size, size, 3)."""
+    """Apply `_filters` to the buffer, giving uint8 views (N, size, size, 3)."""
     taps = range(offsets.shape[-1])
     views = torch.full((), 0.5, device=buffer.device)  # so that the cast below rounds
     for i in taps:

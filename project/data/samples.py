@@ -30,6 +30,12 @@ class Request:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     compiled: bool = False
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Request):
+            return NotImplemented
+        same_settings = vars(self) | {"indices": None} == vars(other) | {"indices": None}
+        return same_settings and np.array_equal(self.indices, other.indices)
+
     def uniform(self, purpose: str, count: int) -> np.ndarray:
         """`count` draws from [0, 1) per sample. Each `purpose` has a stream of its own."""
         return seeding.uniform(seeding.mix(self.seed, self.epoch, purpose), self.indices, count)
@@ -42,12 +48,23 @@ class Request:
         return start_map(function, self.indices.tolist(), self.threads)()
 
 
+class Deferred:
+    """A part of a batch that a threaded `load` leaves unfinished, so that the next batch can be started.
+
+    The loader replaces it by `result()`, which may use the device, and may run beside that of other batches.
+    """
+
+    def __init__(self, result: Callable[[], Batch]) -> None:
+        self.result = result
+
+
 class Samples(ABC):
     """One split of a task's data.
 
     `load` runs ahead of the step: in worker processes, or, if `threaded`, in one feeder thread that may also use
-    `request.device`. It must not touch a global random generator. Tensors in its result are moved to the device;
-    arrays, lists and numbers stay on the host. `finish` then runs on the training thread.
+    `request.device`. It may run before the previous epoch has ended, so its result must follow from the request
+    alone, and it must not touch a global random generator. Tensors in its result are moved to the device; arrays,
+    lists and numbers stay on the host. `finish` then runs on the training thread.
     """
 
     @property

@@ -1,28 +1,28 @@
 """The base of every task's LightningDataModule: it shards, seeds and feeds the samples that the task reads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-import psutil
 import torch
 from lightning import LightningDataModule
 
+from project import resources
 from project.data.loader import Loader
 from project.data.pack import Pack
 from project.data.packing import Source
 from project.data.pipelines import describe
 from project.data.samples import Batch, Request, Samples, training_batches, validation_batches
 from project.data.scan import Listing, existing_folder
-from project.data.threads import cores
 from project.engine.arguments import Amount, Count, Share, Whole, plain
 from project.engine.position import batches_consumed
 from project.errors import UserError
 from project.files import PathLike, absolute
 
 _MEMORY_SHARE = 0.25
+_RESERVED_CORES = 2  # with a GPU: for the training thread, and for the host's part of GPU decoding
 
 
 @dataclass(eq=False)
@@ -35,8 +35,8 @@ class DataModule(LightningDataModule):
     batch_size: over all devices, before accumulation.
     val_batch_size: on each device; by default `batch_size`, up to 256.
     augment: `None` for the task's own pipeline, or a list of albumentations steps.
-    workers: threads or processes per device; by default the device's share of the cores.
-    cache_gb: memory per process for decoded images; by default a quarter of the machine's, shared out.
+    workers: threads or processes per device; by default the device's share of the cores, less two with a GPU.
+    cache_gb: memory per process for decoded images; by default a quarter of the job's, shared out.
     exif: whether photos are turned upright.
     """
 
@@ -91,9 +91,12 @@ class DataModule(LightningDataModule):
         """A loader over this device's share of `samples`, each once and without randomness."""
         size = self.val_batch_size or min(self.batch_size, 256)
         batches = validation_batches(len(samples), size, *self._rank_and_world)
-        return self._loader(
-            samples, lambda: [self._request(i, padding=padding) for i, padding in batches], len(batches)
-        )
+
+        def plan() -> list[Request]:
+            template = self._request(np.arange(0))
+            return [replace(template, indices=indices, padding=padding) for indices, padding in batches]
+
+        return self._closed_at_teardown(Loader(samples, plan, len(batches), self._workers))
 
     def fetch(self, samples: Samples, indices: Sequence[int] | np.ndarray) -> Batch:
         """One batch of chosen samples on the device, as validation sees them."""
@@ -128,7 +131,7 @@ class DataModule(LightningDataModule):
             raise UserError("This recipe has no data of its own. Add data.root=FOLDER.")
         root = self.demo_root(self.demo or 0) if self.root is None else existing_folder(self.root)
         devices = self.trainer.num_devices if self.trainer else 1
-        shared_out = _MEMORY_SHARE * psutil.virtual_memory().total / devices
+        shared_out = _MEMORY_SHARE * resources.memory() / devices
         self.memory = shared_out if self.cache_gb is None else self.cache_gb * 1e9
         self.read(root, training)
         if training and not self.training:
@@ -141,15 +144,24 @@ class DataModule(LightningDataModule):
         rank, world = self._rank_and_world
         size = self.global_batch(world)
         length = len(self.training) // size
+        max_epochs = self.trainer.max_epochs if self.trainer else None
+
+        def requests(template: Request, epoch: int, start: int, stop: int) -> list[Request]:
+            batches = training_batches(len(self.training), size, template.seed, epoch, rank, world)
+            return [replace(template, indices=batches[i], epoch=epoch, batch=i) for i in range(start, stop)]
 
         def plan() -> list[Request]:
             trainer = self.trainer
             epoch, start = (trainer.current_epoch, batches_consumed(trainer)) if trainer else (0, 0)
             stop = int(min(trainer.num_training_batches, length)) if trainer else length
-            batches = training_batches(len(self.training), size, self.seed, epoch, rank, world)
-            return [self._request(batches[number], epoch=epoch, batch=number) for number in range(start, stop)]
+            return requests(self._request(np.arange(0)), epoch, start, stop)
 
-        return self._loader(self.training, plan, length)
+        def next_plan(last: Request) -> list[Request]:
+            if max_epochs is None or last.epoch + 1 == max_epochs:
+                return []
+            return requests(last, last.epoch + 1, 0, last.batch + 1)
+
+        return self._closed_at_teardown(Loader(self.training, plan, length, self._workers, next_plan))
 
     def val_dataloader(self) -> Loader | list[Loader]:
         return self.ordered(self.validation) if self.validation else []
@@ -171,15 +183,21 @@ class DataModule(LightningDataModule):
 
     @property
     def _cores(self) -> int:
-        return max(1, cores() // (self.trainer.num_devices if self.trainer else 1))
+        cores = resources.cores_per_device(self.trainer.num_devices if self.trainer else 1)
+        return max(cores - _RESERVED_CORES, min(cores, 2)) if self.device.type == "cuda" else cores
 
-    def _request(self, indices: np.ndarray, **position: Any) -> Request:
+    @property
+    def _workers(self) -> int:
+        if self.workers is not None:
+            return self.workers
+        # When the CPU trains, loading beside the step only makes both wait for cores.
+        return 0 if self.device.type == "cpu" else self._cores
+
+    def _request(self, indices: np.ndarray) -> Request:
         compiled = getattr(self.trainer and self.trainer.lightning_module, "compiles", False)
         threads = self._cores if self.workers is None else self.workers
-        return Request(indices, self.seed, threads=threads, device=self.device, compiled=compiled, **position)
+        return Request(indices, self.seed, threads=threads, device=self.device, compiled=compiled)
 
-    def _loader(self, samples: Samples, plan: Callable[[], list[Request]], length: int) -> Loader:
-        # When the CPU trains, loading beside the step only makes both wait for cores.
-        default = 0 if self.device.type == "cpu" else self._cores
-        self._loaders.append(Loader(samples, plan, length, default if self.workers is None else self.workers))
-        return self._loaders[-1]
+    def _closed_at_teardown(self, loader: Loader) -> Loader:
+        self._loaders.append(loader)
+        return loader

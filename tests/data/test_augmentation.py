@@ -11,7 +11,7 @@ from scipy.stats import ks_2samp
 
 from project.data import colour, windows
 from project.data.kernels import per_image
-from project.data.resample import filters, resample, tap_count
+from project.data.resample import crop, tap_counts
 
 SIZES = [(37, 53), (120, 90), (16, 16), (9, 70), (1, 1), (300, 260)]
 
@@ -26,8 +26,8 @@ def both_ways(images, chosen, size):
     starts = np.cumsum([0] + [image.size for image in images])
     layouts = torch.tensor([[start, 3 * image.shape[1], 3, 1] for start, image in zip(starts, images, strict=False)])
     buffer = torch.from_numpy(np.concatenate([image.ravel() for image in images]))
-    taps = tap_count(windows.shrinkage(chosen).max())
-    return plain, resample(buffer, *filters(torch.from_numpy(chosen), layouts, size, taps)).numpy()
+    taps = int(tap_counts(windows.shrinkage(chosen)).max())
+    return plain, crop(buffer, torch.cat([torch.from_numpy(chosen), layouts], 1), torch.arange(size), taps).numpy()
 
 
 def planes(image):
