@@ -113,12 +113,21 @@ def make_loader(pack: Pack, threads: int, gpu_share: float) -> Loader:
     return Loader(samples, iter(plans).__next__, BATCHES_PER_EPOCH, threads, lambda last: plans[last.epoch + 1])
 
 
-def measure(pack: Pack, name: str, threads: int, gpu_share: float) -> None:
-    gpu_rate, thread_rate = DECODERS[name]
+def step(milliseconds: float) -> None:
+    """Stand in for the training thread, which competes for the interpreter lock between its calls into torch."""
+    end, value = time.thread_time() + milliseconds / 1000, torch.zeros(())
+    while time.thread_time() < end:
+        value += sum(range(5000))
+
+
+def measure(pack: Pack, name: str, threads: int, gpu_share: float, step_ms: float) -> None:
+    (gpu_rate, thread_rate), batches = DECODERS[name], EPOCHS * BATCHES_PER_EPOCH
     with stand_ins(gpu_rate, thread_rate) as calls:
         loader = make_loader(pack, threads, gpu_share)
         before, cpu, start = cpu_seconds(), time.process_time(), time.perf_counter()
-        batches = sum(1 for _ in range(EPOCHS) for _ in loader)
+        for _ in range(EPOCHS):
+            for _ in loader:
+                step(step_ms)
         seconds, cpu, by_thread = time.perf_counter() - start, time.process_time() - cpu, cpu_seconds() - before
         loader.close()
     asleep = max(sum(calls["gpu"]) / gpu_rate, sum(calls["cpu"]) / thread_rate / threads)
@@ -136,6 +145,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--threads", type=int, default=14, help="decoding threads; a GPU with 16 cores gets 14")
     parser.add_argument("--gpu-share", type=float, default=0.7)
+    parser.add_argument("--step-ms", type=float, default=0, help="Python time of the training thread for each batch")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     reuse_freed_memory()  # as the allocator of pinned memory does
@@ -144,7 +154,7 @@ def main() -> None:
         pack = repeated(arguments.folder.absolute())
         for name in DECODERS:
             for _ in range(arguments.repeats):
-                measure(pack, name, arguments.threads, arguments.gpu_share)
+                measure(pack, name, arguments.threads, arguments.gpu_share, arguments.step_ms)
 
 
 if __name__ == "__main__":

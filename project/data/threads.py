@@ -96,6 +96,6 @@ def prefetch(start: Callable[[T], Future[R]], items: Iterable[T], ahead: int) ->
 def stream_map(function: Callable[[T], R], items: Iterable[T], chunk: int = 1) -> Iterator[R]:
     """Map on all cores, in order, with only a few chunks of `items` in memory at a time."""
     threads = cores()
-    start = functools.partial(pool("decode", threads).submit, _apply, function)
-    for results in prefetch(start, in_chunks(items, chunk), 2 * threads):
+    executor = pool("decode", threads)
+    for results in prefetch(lambda part: executor.submit(_apply, function, part), in_chunks(items, chunk), 2 * threads):
         yield from results
