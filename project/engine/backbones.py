@@ -1,6 +1,6 @@
 """timm networks by name, and the input normalisation that goes with them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import timm
@@ -64,6 +64,28 @@ def create_backbone(
     if small_stem:
         _shrink_stem(backbone, name)
     return backbone
+
+
+def freeze_unused(backbone: nn.Module, forward: Callable[[], Sequence[torch.Tensor]]) -> None:
+    """Freeze the parameters that the results of `forward` do not depend on. DDP would wait for their gradients.
+
+    `forward` runs once, in evaluation mode, so that it changes no statistics and draws no random numbers.
+    """
+    if torch.is_inference_mode_enabled():  # autograd records nothing, and such parameters cannot be trained
+        return
+    training, parameters = backbone.training, [p for p in backbone.parameters() if p.requires_grad]
+    backbone.eval()
+    with torch.enable_grad():
+        pending = [result.grad_fn for result in forward()]
+    backbone.train(training)
+    nodes = set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            pending += [source for source, _ in node.next_functions]
+    used = {node.variable for node in nodes if hasattr(node, "variable")}
+    for parameter in parameters:
+        parameter.requires_grad_(parameter in used)
 
 
 def quiet_transformers() -> Any:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from project.engine.backbones import Normalise, create_backbone
+from project.engine.backbones import Normalise, create_backbone, freeze_unused
 from project.errors import UserError
 from project.tasks.grounding.anchors import PER_LEVEL, STRIDES, Anchors
 from project.tasks.grounding.context import ContextName, create_context
@@ -149,7 +149,15 @@ def create_trunk(name: str, pretrained: bool, size: int, arguments: dict[str, An
     try:
         if name == "yolov3":
             return YOLOv3(**arguments)
-        return create_backbone(name, pretrained, size, features_only=True, **arguments)
+        trunk = create_backbone(name, pretrained, size, features_only=True, **arguments)
+
+        def tapped_maps() -> Levels:
+            maps = trunk(torch.zeros(1, 3, size, size))
+            return [maps[tap] for tap in _taps(trunk)[0]]
+
+        # HRNet has layers that only feed maps which are not tapped, and PiT keeps a final norm that it never runs.
+        freeze_unused(trunk, tapped_maps)
+        return trunk
     except (TypeError, RuntimeError) as error:
         raise UserError(f"model.backbone={name} gives no feature maps with these settings: {error}") from error
 
