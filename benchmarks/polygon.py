@@ -15,8 +15,11 @@ from benchmarks.case import Case
 from project.data import seeding
 from project.data.scenes import make_scene
 from project.errors import require
-from project.tasks.polygon.decoding import Decoded, decode, legal
+from project.tasks.polygon.decoding import Decoded, decode
+from project.tasks.polygon.greedy import legal
+from project.tasks.polygon.mosaic import origins
 from project.tasks.polygon.network import Pix2Poly
+from project.tasks.polygon.predict import open_scenes
 from project.tasks.polygon.rasters import WGS84, reproject
 
 VERTICES = 44  # of a typical tile in a town
@@ -71,14 +74,14 @@ def decode_plainly(net: Pix2Poly, images: torch.Tensor) -> list[Decoded]:
 
 def end_after(net: Pix2Poly, vertices: int) -> None:
     """Make an untrained network list exactly so many vertices."""
-    steps = [0]
+    steps = torch.zeros((), device=net.dustbin.device)  # a tensor, because a replayed CUDA graph runs no Python
 
     def restart(*_: Any) -> None:
-        steps[0] = 0
+        steps.zero_()
 
     def steer(module: Any, inputs: Any, logits: torch.Tensor) -> None:
-        logits[..., net.vocabulary.eos] = 1e4 if steps[0] >= 2 * vertices else -1e4
-        steps[0] += 1
+        logits[..., net.vocabulary.eos] = (steps >= 2 * vertices) * 2e4 - 1e4
+        steps.add_(1)
 
     net.normalise.register_forward_hook(restart)
     net.decoder.output.register_forward_hook(steer)
@@ -102,10 +105,10 @@ def decoding_rates(checkpoint: Path, root: Path) -> dict[str, float]:
     with model.predicting():
         decode(net, images)
         step = min(_seconds(lambda: plain_pass(net, images, tokens), device) for _ in range(2))
-    tiles = []
-    net.normalise.register_forward_hook(lambda module, inputs, _: tiles.append(len(inputs[0])))
+    (scene,) = open_scenes(root / "town.tif", model.facts, None, None)
+    tiles = math.prod(len(origins(side, size, model.facts["overlap"])) for side in (scene.width, scene.height))
     seconds = _seconds(lambda: model.predict(root / "town.tif"), device)
-    cached, uncached = sum(tiles) / seconds, len(images) / (step * tokens.shape[1])
+    cached, uncached = tiles / seconds, len(images) / (step * tokens.shape[1])
     return {"tiles_per_second": cached, "uncached_tiles_per_second": uncached, "times_faster": cached / uncached}
 
 

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -27,7 +28,7 @@ from project.errors import UserError
 from project.files import PathLike
 from project.tasks.polygon import metrics, writing
 from project.tasks.polygon.data import BandList, PolygonData
-from project.tasks.polygon.decoding import Decoded, decode
+from project.tasks.polygon.decoding import Decoded, Search, create_search, decode
 from project.tasks.polygon.graphs import graphs
 from project.tasks.polygon.loss import link_loss, sinkhorn, token_loss
 from project.tasks.polygon.mosaic import Look, Mosaic
@@ -66,6 +67,7 @@ class Polygon(Task):
 
     net: Pix2Poly
     data: PolygonData
+    _search: Search | None = None  # shared by the batches of one validation
 
     def __init__(
         self,
@@ -135,6 +137,14 @@ class Polygon(Task):
             links = link_loss(sinkhorn(scores, self.net.dustbin, self.settings.sinkhorn_steps), successors)
         return {"loss": vertices + self.settings.link_weight * links, "tokens": vertices, "links": links}
 
+    def on_validation_start(self) -> None:
+        super().on_validation_start()
+        self._search = create_search(self.net)
+
+    def on_validation_epoch_end(self) -> None:
+        self._search = None  # training needs the memory of its caches
+        super().on_validation_epoch_end()
+
     def measure(self, batch: Batch) -> Rows:
         size, geometry = self.facts["image_size"], self.facts["geometry"]
 
@@ -145,7 +155,8 @@ class Polygon(Task):
                 row["published"] = metrics.measure_tile(found, pair[1], size, geometry, published=True)
             return row
 
-        return stack(list(stream_map(measured, zip(decode(self.net, batch["image"]), batch["shapes"], strict=True), 4)))
+        decoded = decode(self.net, batch["image"], self._search)
+        return stack(list(stream_map(measured, zip(decoded, batch["shapes"], strict=True), 4)))
 
     def score(self, rows: Rows) -> dict[str, float]:
         scores = metrics.summarise(rows["measures"])
@@ -210,7 +221,8 @@ class Polygon(Task):
         """Map rasters, photos, arrays and folders. Adjoining rasters give one result. Options are as `predict_to`'s."""
         with self.predicting():
             mapper = Mapper(self.net, self.facts, self.settings.min_area, min_confidence, batch_size)
-            return [Outlines.of(*scene) for scene in mapper.map(open_scenes(inputs, self.facts, resolution, bands))]
+            with closing(mapper.map(open_scenes(inputs, self.facts, resolution, bands))) as scenes:
+                return [Outlines.of(*scene) for scene in scenes]
 
     def predict_to(
         self,
@@ -243,8 +255,9 @@ class Polygon(Task):
 
         with self.predicting():
             mapper = Mapper(self.net, self.facts, self.settings.min_area, min_confidence, batch_size)
-            scenes: Iterator[Mapped] = ((mosaic, map(counted, chunks)) for mosaic, chunks in mapper.map(mosaics))
-            writing.write(output, writing.with_overlays(scenes, draw) if draw else scenes, geometry)
+            with closing(mapper.map(mosaics)) as mapped:
+                scenes: Iterator[Mapped] = ((mosaic, map(counted, chunks)) for mosaic, chunks in mapped)
+                writing.write(output, writing.with_overlays(scenes, draw) if draw else scenes, geometry)
         log.info("Found %s %s.", f"{counts[geometry]:,}", geometry)
 
     @classmethod

@@ -2,7 +2,8 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -12,9 +13,10 @@ import torch
 from tqdm import tqdm
 
 from project.data.inputs import find_inputs, open_inputs
-from project.data.threads import in_chunks, stream_map
+from project.data.loader import upload
+from project.data.threads import in_chunks, start_map, stream_map
 from project.errors import UserError
-from project.tasks.polygon.decoding import decode
+from project.tasks.polygon.decoding import Decoded, create_search, decode
 from project.tasks.polygon.mosaic import Look, Mosaic, Window, adjoining, origins
 from project.tasks.polygon.network import Pix2Poly
 from project.tasks.polygon.rasters import RASTER_ENDINGS, open_raster, value_range, value_sample
@@ -71,20 +73,33 @@ def open_scenes(
     return [Mosaic(group, look) for group in (adjoining(rasters) if join else ([raster] for raster in rasters))]
 
 
+class _Tile(NamedTuple):
+    mosaic: Mosaic
+    x: int
+    y: int
+    window: Window
+    decoded: Decoded | None = None  # stays `None` where the window has no data
+
+
 @dataclass
 class Mapper:
+    """While a GPU decodes one batch, the host matches, assembles and stitches the one before and reads the next."""
+
     net: Pix2Poly
     facts: dict[str, Any]
     min_area: float
     min_confidence: float = 0.0
     batch_size: int | None = None
 
-    def map(self, mosaics: list[Mosaic]) -> Iterator[Mapped]:
-        """Each scene in turn. A batch of tiles may span several."""
-        tiles = itertools.groupby(self._decoded(mosaics), lambda tile: tile[0])
-        for mosaic, own in tiles:
-            yield mosaic, self._stitched(mosaic, (tile[1:] for tile in own))
-            mosaic.close()
+    def map(self, mosaics: list[Mosaic]) -> Generator[Mapped, None, None]:
+        """Each scene in turn. A batch of tiles may span several. Close this before using the network otherwise."""
+        with closing(self._decoded(self._read(mosaics))) as decoded:
+            # Matching releases the interpreter lock. Assembling holds it, so more threads would only compete for it.
+            matched = stream_map(lambda tile: (tile, tile.decoded and tile.decoded.successors()), decoded, 8)
+            for mosaic, pairs in itertools.groupby(matched, lambda pair: pair[0].mosaic):
+                found = ((tile.x, tile.y, self._assemble(tile, successors)) for tile, successors in pairs)
+                yield mosaic, self._stitched(mosaic, found)
+                mosaic.close()
 
     def _starts(self, mosaic: Mosaic) -> tuple[list[int], list[int]]:
         size = self.net.vocabulary.size
@@ -100,37 +115,69 @@ class Mapper:
         for chunk in in_chunks(kept, _FEATURES_AT_ONCE):
             yield Found(as_shapes(shape for shape, _ in chunk), np.array([score for _, score in chunk]))
 
-    def _decoded(self, mosaics: list[Mosaic]) -> Iterator[tuple[Mosaic, int, int, Found]]:
-        size, device = self.net.vocabulary.size, self.net.dustbin.device
-        batch = self.batch_size or _CPU_BATCH
-        if device.type == "cuda" and not self.batch_size:
-            batch = min(_GPU_BATCH, torch.cuda.get_device_properties(device).total_memory // _GPU_BYTES_PER_TILE)
-        starts = list(map(self._starts, mosaics))
-        places = ((mosaic, x, y) for mosaic, (xs, ys) in zip(mosaics, starts, strict=True) for y in ys for x in xs)
-        windows = stream_map(lambda place: (*place, place[0].read(*place[1:], size, size)), places, 8)
+    def _read(self, mosaics: list[Mosaic]) -> Iterable[_Tile]:
+        size, starts = self.net.vocabulary.size, list(map(self._starts, mosaics))
+        corners = ((mosaic, x, y) for mosaic, (xs, ys) in zip(mosaics, starts, strict=True) for y in ys for x in xs)
+        tiles = stream_map(lambda corner: _Tile(*corner, corner[0].read(*corner[1:], size, size)), corners, 8)
         total = sum(len(xs) * len(ys) for xs, ys in starts)
+        return tqdm(tiles, total=total, unit="tile", leave=False, delay=2, disable=None)
 
-        def decoded() -> Iterator[tuple[Any, ...]]:
-            for chunk in in_chunks(tqdm(windows, total=total, unit="tile", leave=False, delay=2, disable=None), batch):
-                images = {place: tile[3].image for place, tile in enumerate(chunk) if tile[3].valid.any()}
-                results = {}
-                if images:
-                    pixels = torch.from_numpy(np.stack(list(images.values()))).to(device).permute(0, 3, 1, 2)
-                    results = dict(zip(images, decode(self.net, pixels), strict=True))
-                yield from ((*tile, results.get(place)) for place, tile in enumerate(chunk))
+    def _decoded(self, tiles: Iterable[_Tile]) -> Generator[_Tile, None, None]:
+        """Decode one batch ahead of the consumer, and never two at once, because they share the search's buffers."""
+        device, decode_batch = self.net.dustbin.device, self._batch_decoder()
+        size = self.batch_size or _CPU_BATCH
+        if device.type == "cuda" and not self.batch_size:
+            size = min(_GPU_BATCH, torch.cuda.get_device_properties(device).total_memory // _GPU_BYTES_PER_TILE)
+        threads = 2 if decodes_in_background(device) else 1
+        pending: list[Callable[[], list[list[_Tile]]]] = []
+        try:
+            for batch in in_chunks(tiles, size):
+                done = pending.pop()()[0] if pending else []
+                pending.append(start_map(decode_batch, [batch], threads))
+                yield from done
+            if pending:
+                yield from pending.pop()()[0]
+        finally:
+            if pending and threads > 1:
+                # The caller may put the network back in training mode, in which a batch would change its statistics.
+                with suppress(Exception):
+                    pending.pop()()
 
-        return stream_map(lambda tile: (tile[0], tile[1], tile[2], self._found(*tile[3:])), decoded(), 8)
+    def _batch_decoder(self) -> Callable[[list[_Tile]], list[_Tile]]:
+        """A function for any thread. Autocast and gradient mode are per thread, so it takes this thread's along."""
+        device, search = self.net.dustbin.device, create_search(self.net)
+        dtype, autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
 
-    def _found(self, window: Window, decoded: Any) -> Found:
+        def decode_batch(tiles: list[_Tile]) -> list[_Tile]:
+            images = {index: tile.window.image for index, tile in enumerate(tiles) if tile.window.valid.any()}
+            if not images:
+                return tiles
+            with (
+                torch.cuda.device(device if device.type == "cuda" else -1),
+                torch.autocast(device.type, dtype) if autocast else nullcontext(),
+                torch.no_grad(),
+            ):
+                pixels = upload(torch.from_numpy(np.stack(list(images.values()))), device).permute(0, 3, 1, 2)
+                results = dict(zip(images, decode(self.net, pixels, search), strict=True))
+            return [tile._replace(decoded=results.get(index)) for index, tile in enumerate(tiles)]
+
+        return decode_batch
+
+    def _assemble(self, tile: _Tile, successors: Any) -> Found:
+        window, decoded, geometry = tile.window, tile.decoded, self.facts["geometry"]
         if decoded is None:
             return Found(as_shapes([]), np.empty(0))
-        geometry = self.facts["geometry"]
-        found = decoded.found(self.net.vocabulary, geometry)
+        found = self.net.vocabulary.assemble(decoded.tokens, successors, decoded.confidence, geometry)
         if window.valid.all():
             return found
         region = window.region()
         inside = [clipped(as_shapes([shape]), region, geometry) for shape in found.shapes]
         return Found(as_shapes(itertools.chain(*inside)), np.repeat(found.confidence, list(map(len, inside))))
+
+
+def decodes_in_background(device: torch.device) -> bool:
+    """On a CPU the network already uses every core, so there is nothing to overlap."""
+    return device.type == "cuda"
 
 
 def large_enough(found: Found, min_area: float) -> Found:

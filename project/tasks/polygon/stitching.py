@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import shapely
 
-from project.tasks.polygon.shapes import Geometry, as_shapes, extent, moved, owned_parts, parts, paths, shift
+from project.tasks.polygon.shapes import Geometry, as_shapes, extent, owned_parts, parts, paths
 from project.tasks.polygon.tokens import Found
 
 _SAME = 0.3  # the IoU, within an overlap, of two views of one building
@@ -25,6 +25,8 @@ class _Piece:
 
     shape: Any
     own: Any
+    extent: float  # the area or length of `own`
+    bounds: list[float]  # of `shape`, if it is a polygon
     uncut: bool
     confidence: float
     place: tuple[int, int]  # column, row
@@ -66,13 +68,21 @@ class Stitcher:
         if not len(found.shapes):
             return []
         (left, right), (top, bottom) = (seams[i : i + 2] for seams, i in zip(self.seams, place, strict=True))
-        shapes, bounds = moved(found.shapes, shift(*self._corner(place))), shapely.bounds(found.shapes)
+        corner, bounds = self._corner(place), shapely.bounds(found.shapes)
         uncut = ((bounds > self.step) & (bounds < self.size - self.step)).all(1)
-        own, owners = shapely.intersection(shapes, shapely.box(left, top, right, bottom)), np.arange(len(shapes))
+        shapes, bounds = shapely.transform(found.shapes, lambda points: points + corner), bounds + np.tile(corner, 2)
+        cell, owners = shapely.box(left, top, right, bottom), np.arange(len(shapes))
         if self.geometry == "lines":
-            own, owners = owned_parts(shapely.line_merge(own, directed=True), "lines")
+            own, owners = owned_parts(shapely.line_merge(shapely.intersection(shapes, cell), directed=True), "lines")
             shapes = own
-        columns = zip(shapes, own, uncut[owners], found.confidence[owners].tolist(), strict=True)
+        else:
+            # A shape that is clear of the seams is joined to no other and needs no clipping.
+            low, high = np.array([(left, top), (right, bottom)])
+            inside = ((bounds[:, :2] > low + self.step) & (bounds[:, 2:] < high - self.step)).all(1)
+            own = shapes.copy()
+            own[~inside] = shapely.intersection(shapes[~inside], cell)
+        numbers = extent(own, self.geometry), bounds[owners], uncut[owners], found.confidence[owners]
+        columns = zip(shapes, own, *(values.tolist() for values in numbers), strict=True)
         pieces = [_Piece(*column, place) for column in columns]
         for piece in pieces:
             piece.group.append(piece)
@@ -92,23 +102,23 @@ class Stitcher:
                     piece.group = large
 
     def _same_ground(self, earlier: list[_Piece], later: list[_Piece], axis: int, seam: float) -> list[list[_Piece]]:
+        low, high = seam - self.step, seam + self.step
+        earlier, later = (
+            [piece for piece in pieces if piece.bounds[axis] <= high and piece.bounds[axis + 2] >= low]
+            for pieces in (earlier, later)
+        )
+        if not earlier or not later:
+            return []
         overlap = shapely.box(*self._corner(later[0].place), *self._corner(earlier[0].place) + self.size)
-
-        def at_seam(shapes: Any) -> np.ndarray:
-            bounds = shapely.bounds(shapes)
-            return (bounds[..., axis] <= seam + self.step) & (bounds[..., axis + 2] >= seam - self.step)
-
         # Part by part, because the arms of one building can be apart in one tile and joined in the next.
         pieces = earlier + later
-        shapes = as_shapes(piece.shape for piece in pieces)
-        near = np.flatnonzero(at_seam(shapes))
-        shapes, owners = owned_parts(shapely.intersection(shapes[near], overlap), "polygons")
-        kept = at_seam(shapes)
-        shapes, owners = shapes[kept], near[owners[kept]]
+        shapes, owners = owned_parts(shapely.intersection(as_shapes(p.shape for p in pieces), overlap), "polygons")
+        bounds = shapely.bounds(shapes)
+        kept = (bounds[:, axis] <= high) & (bounds[:, axis + 2] >= low)
+        shapes, owners = shapes[kept], owners[kept]
         split = np.searchsorted(owners, len(earlier))
-        a, b = shapes[:split, None], shapes[split:]
-        shared = shapely.area(shapely.intersection(a, b))
-        iou = shared / (shapely.area(a) + shapely.area(b) - shared)
+        areas, shared = shapely.area(shapes), shapely.area(shapely.intersection(shapes[:split, None], shapes[split:]))
+        iou = shared / (areas[:split, None] + areas[split:] - shared)
         return [[pieces[owners[i]], pieces[owners[split + j]]] for i, j in _best_pairs(iou - _SAME)]
 
     def _meeting_ends(self, earlier: list[_Piece], later: list[_Piece], axis: int, seam: float) -> list[list[_Piece]]:
@@ -134,7 +144,7 @@ class Stitcher:
                 group.clear()  # its pieces point back at it, so it would otherwise wait for the collector
 
     def _joined(self, group: list[_Piece]) -> Iterator[tuple[Any, float]]:
-        weights = extent(as_shapes(piece.own for piece in group), self.geometry).tolist()
+        weights = [piece.extent for piece in group]
         if not sum(weights):
             return
         confidence = sum(piece.confidence * weight for piece, weight in zip(group, weights, strict=True)) / sum(weights)

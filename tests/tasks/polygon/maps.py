@@ -1,5 +1,7 @@
 """Small maps for the tests, and a stand-in for a perfect network."""
 
+import copy
+import functools
 import json
 from pathlib import Path
 
@@ -7,8 +9,10 @@ import cv2
 import numpy as np
 import pytest
 import shapely
+import torch
 
 from project.tasks.polygon import Polygon, PolygonData
+from project.tasks.polygon.decoding import decode
 from project.tasks.polygon.mosaic import origins
 from project.tasks.polygon.shapes import as_shapes, clipped, moved, shift
 from project.tasks.polygon.stitching import Stitcher
@@ -118,3 +122,31 @@ def restitched(shapes, width, height, size=64, overlap=12, geometry="polygons", 
 def iou(first, second):
     first, second = shapely.union_all(first), shapely.union_all(second)
     return first.intersection(second).area / first.union(second).area
+
+
+def varied_network(slots, count):
+    """A network and `count` images, of which most end early, at different steps, and a few fill all the slots."""
+    return copy.deepcopy(_varied_network(slots, count))
+
+
+@functools.cache
+def _varied_network(slots, count):
+    torch.manual_seed(0)
+    net = small_model(slots=slots).net.eval().requires_grad_(False)
+    net.backbone[-2].weight *= 200  # so that the image matters,
+    net.decoder.positions *= 50  # and the position
+    images = torch.rand(count, 3, 32, 32) * torch.rand(count, 3, 1, 1)
+    net.decoder.output.bias[net.vocabulary.eos] -= 3
+    for _ in range(200):
+        lengths = [len(net.vocabulary.vertices(tile.tokens)) for tile in decode(net, images)]
+        if len(set(lengths)) > 2 and 0 < lengths.count(slots) <= count // 3:
+            return net, images
+        net.decoder.output.bias[net.vocabulary.eos] += 0.05
+    raise AssertionError("the tiles do not end at different steps")
+
+
+def assert_same_tiles(tiles, expected, tolerance=1e-5):
+    for ours, theirs in zip(tiles, expected, strict=True):
+        assert ours.tokens.tolist() == theirs.tokens.tolist()
+        np.testing.assert_allclose(ours.confidence, theirs.confidence, atol=tolerance)
+        np.testing.assert_allclose(ours.links, theirs.links, atol=tolerance)

@@ -12,7 +12,8 @@ from benchmarks.polygon import decode_plainly
 from project.engine.batch_norm import synchronise_norms
 from project.engine.weights import under
 from project.tasks.polygon import Polygon
-from project.tasks.polygon.decoding import Decoded, decode, legal
+from project.tasks.polygon.decoding import Decoded, decode
+from project.tasks.polygon.greedy import legal
 from project.tasks.polygon.loss import link_loss, sinkhorn, token_loss
 from project.tasks.polygon.network import ScoreNet
 from project.tasks.polygon.original import renamed

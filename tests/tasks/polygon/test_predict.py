@@ -26,7 +26,7 @@ LOOK = {"resolution": [0.5, 0.5], "values": [[0, 2550]] * 3}
 def model(monkeypatch):
     """A checkpoint whose network is replaced by a tracer of bright pixels, so that the right answer is known."""
 
-    def trace(net, images):
+    def trace(net, images, search):
         for image in images.numpy():
             shapes = mask_shapes(image[0] > 130, model.facts["geometry"], 1.0)
             tokens, successors = net.vocabulary.encode(shapes)

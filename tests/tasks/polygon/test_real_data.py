@@ -26,7 +26,7 @@ def test_banepas_labels_survive_tiles_tokens_and_stitching(real_data, monkeypatc
     model.facts["overlap"] = data.overlap
     labels = {tiles.pack.image(row).tobytes(): tiles.shapes(index) for index, row in enumerate(tiles.rows)}
 
-    def perfect(net, images):
+    def perfect(net, images, search):
         for image in images.permute(0, 2, 3, 1).numpy():
             tokens, successors = net.vocabulary.encode(labels[image.tobytes()])
             yield Decoded(tokens, np.ones(192), np.eye(192)[successors])
