@@ -82,8 +82,8 @@ class Stitcher:
             own = shapes.copy()
             own[~inside] = shapely.intersection(shapes[~inside], cell)
         numbers = extent(own, self.geometry), bounds[owners], uncut[owners], found.confidence[owners]
-        columns = zip(shapes, own, *(values.tolist() for values in numbers), strict=True)
-        pieces = [_Piece(*column, place) for column in columns]
+        extents, boxes, uncuts, confidences = (values.tolist() for values in numbers)
+        pieces = [_Piece(*row, place) for row in zip(shapes, own, extents, boxes, uncuts, confidences, strict=True)]
         for piece in pieces:
             piece.group.append(piece)
         return pieces
