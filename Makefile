@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-full lint bench
+.PHONY: install demo test test-full test-gpu lint bench
 
 install: .venv/.core
 
@@ -13,6 +13,10 @@ test: .venv/.dev
 
 test-full: test
 	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
+
+# With QUINTET_TEST_DEVICE=cpu, tests/gpu runs on a CPU with tiny networks.
+test-gpu: .venv/.dev
+	$(BIN)/python -m pytest -m gpu $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
