@@ -3,7 +3,8 @@
 import itertools
 import logging
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing, nullcontext, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -13,8 +14,8 @@ import torch
 from tqdm import tqdm
 
 from project.data.inputs import find_inputs, open_inputs
-from project.data.loader import upload
-from project.data.threads import in_chunks, start_map, stream_map
+from project.data.streams import upload
+from project.data.threads import in_chunks, prefetch, stream_map
 from project.errors import UserError
 from project.tasks.polygon.decoding import Decoded, create_search, decode
 from project.tasks.polygon.mosaic import Look, Mosaic, Window, adjoining, origins
@@ -128,20 +129,16 @@ class Mapper:
         size = self.batch_size or _CPU_BATCH
         if device.type == "cuda" and not self.batch_size:
             size = min(_GPU_BATCH, torch.cuda.get_device_properties(device).total_memory // _GPU_BYTES_PER_TILE)
-        threads = 2 if decodes_in_background(device) else 1
-        pending: list[Callable[[], list[list[_Tile]]]] = []
-        try:
-            for batch in in_chunks(tiles, size):
-                done = pending.pop()()[0] if pending else []
-                pending.append(start_map(decode_batch, [batch], threads))
-                yield from done
-            if pending:
-                yield from pending.pop()()[0]
-        finally:
-            if pending and threads > 1:
-                # The caller may put the network back in training mode, in which a batch would change its statistics.
-                with suppress(Exception):
-                    pending.pop()()
+        batches = in_chunks(tiles, size)
+        if not decodes_in_background(device):
+            yield from itertools.chain.from_iterable(map(decode_batch, batches))
+            return
+        # Leaving waits for the batch under way, which must not run on once the network is back in training mode.
+        with (
+            ThreadPoolExecutor(1, "quintet-polygon") as executor,
+            closing(prefetch(lambda batch: executor.submit(decode_batch, batch), batches, 1)) as decoded,
+        ):
+            yield from itertools.chain.from_iterable(decoded)
 
     def _batch_decoder(self) -> Callable[[list[_Tile]], list[_Tile]]:
         """A function for any thread. Autocast and gradient mode are per thread, so it takes this thread's along."""

@@ -166,17 +166,20 @@ def test_the_background_thread_changes_no_result(model, monkeypatch):
 
 
 def test_a_batch_is_decoded_while_earlier_ones_are_assembled_and_ends_before_an_error_is_raised(model, monkeypatch):
-    batches, assembling = [], threading.Event()
+    batches, decoding, assembling = [], threading.Event(), threading.Event()
     monkeypatch.setattr(predict, "decodes_in_background", lambda device: True)
     monkeypatch.setattr(predict, "stream_map", lambda function, items, chunk: map(function, items))
 
     def waiting_decode(net, images, search):
+        if batches:
+            decoding.set()
         overlapped = bool(batches) and assembling.wait(60)
         tiles = decode(net, images, search)
         batches.append((overlapped, net.training, torch.is_grad_enabled()))
         return tiles
 
     def assemble(*_):
+        assert decoding.wait(60)
         assembling.set()
         raise OSError("the disk is full")
 
