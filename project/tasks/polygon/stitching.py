@@ -83,7 +83,7 @@ class Stitcher:
             own[~inside] = shapely.intersection(shapes[~inside], cell)
         numbers = extent(own, self.geometry), bounds[owners], uncut[owners], found.confidence[owners]
         extents, boxes, uncuts, confidences = (values.tolist() for values in numbers)
-        pieces = [_Piece(*row, place) for row in zip(shapes, own, extents, boxes, uncuts, confidences, strict=True)]
+        pieces = list(map(_Piece, shapes, own, extents, boxes, uncuts, confidences, itertools.repeat(place)))
         for piece in pieces:
             piece.group.append(piece)
         return pieces
