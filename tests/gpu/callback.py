@@ -5,6 +5,7 @@ import os
 import signal
 
 import torch
+import torch._inductor.config
 import torch.distributed as dist
 from lightning import Callback
 
@@ -14,6 +15,7 @@ class StepLog(Callback):
 
     def __init__(self, stop_at=None):
         self.stop_at, self.gradient_norm = stop_at, None
+        torch._inductor.config.fallback_random = True  # so that a compiled run draws the dropout masks of an eager one
 
     def on_train_batch_start(self, trainer, *_):
         if trainer.global_step + 1 == self.stop_at and trainer.global_rank == trainer.world_size - 1:

@@ -18,7 +18,7 @@ pytestmark = [
     pytest.mark.skipif(DEVICE != "cpu" and not torch.cuda.is_available(), reason="needs a GPU"),
 ]
 
-# Compiled code rounds differently and draws other dropout masks.
+# Compiled code rounds differently, which shows in 16 bits.
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 0.05, 0.25
 
 
