@@ -20,13 +20,13 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from project.data import crops
 from project.data.loader import Loader
-from project.data.pack import Pack
-from project.data.packing import Item, Source
 from project.data.samples import Batch, Request
+from project.data.store.pack import Pack
+from project.data.store.packing import Item, Source
+from project.data.transforms import crops
 from project.engine.devices import reuse_freed_memory
-from project.tasks.imagenet.views import Augmentation, TrainingViews
+from project.tasks.imagenet.samples import Augmentation, TrainingViews
 
 BATCH, SIZE, IMAGES, BATCHES_PER_EPOCH, EPOCHS = 256, 224, 2048, 50, 4
 # Images a second of nvJPEG and of one OpenCV thread, measured on an H100 with 16 cores.

@@ -9,11 +9,11 @@ from PIL import Image
 
 import project
 from benchmarks.case import Case
+from project.cli.config import compose
 from project.data import seeding
 from project.data.scenes import COLOURS, OUTLINES, demo_folder, make_scene
 from project.data.threads import stream_map
 from project.engine.builder import build_evaluation
-from project.engine.config import compose
 from project.files import write_json, write_json_lines, write_text
 
 _PHRASES_PER_IMAGE = 7

@@ -14,7 +14,7 @@ import torch
 import project
 from benchmarks import clock
 from benchmarks.suite import Job, all_cases
-from project.engine.exporting import export_onnx
+from project.engine.checkpoint.export import export_onnx
 from project.files import write_json
 
 

@@ -15,8 +15,8 @@ import torch
 
 from benchmarks import clock
 from benchmarks.case import Case
-from project.engine.config import compose
-from project.engine.loading import task_class
+from project.cli.config import compose
+from project.engine.checkpoint.loading import task_class
 
 WORKLOADS = ("simclr", "imagenet", "grounding", "polygon", "view_synthesis")
 CUDA = torch.cuda.is_available()

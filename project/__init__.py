@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from project.engine.builder import Run
+    from project.engine.devices import Precision
 
 # Otherwise importing albumentations asks the network for a newer release.
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
@@ -14,14 +15,22 @@ os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
 
 def build(*overrides: str, config_dir: str | os.PathLike[str] | None = None) -> Run:
     """Return the `(model, data, trainer)` that `python -m project.train *overrides` would build."""
+    from project.cli.config import compose
+    from project.cli.console import quieten_libraries, show_messages
     from project.engine.builder import build_run
-    from project.engine.config import compose
 
+    show_messages()
+    quieten_libraries()
     return build_run(compose("train", overrides, config_dir))
 
 
-def load(checkpoint: str | os.PathLike[str], device: str = "auto") -> Any:
-    """Open a checkpoint (or a run folder's best one) as its task's module, ready for `predict`."""
-    from project.engine.loading import load_task
+def load(
+    checkpoint: str | os.PathLike[str], device: str = "auto", precision: Precision = "auto", **changes: Any
+) -> Any:
+    """Open a checkpoint (or a run folder's best one) as its task's module, ready for `predict`.
 
-    return load_task(checkpoint, device)
+    `changes` replace arguments of the module, and supply those that were Python objects, such as a `backbone`.
+    """
+    from project.engine.checkpoint.loading import load_task
+
+    return load_task(checkpoint, device, precision, **changes)

@@ -5,8 +5,8 @@ Some tasks add options, such as --vocabulary and --planes. To list them: python 
 
 from pathlib import Path
 
-from project.engine import console
-from project.engine.flags import check_output, parse_with, peek, program_parser
+from project.cli import console
+from project.cli.flags import check_output, parse_with, peek, program_parser
 
 
 def main() -> None:
@@ -14,7 +14,7 @@ def main() -> None:
     parser.add_argument("source", type=Path, help="the original's file or folder")
     parser.add_argument("--task", required=True)
     name = peek("--task") or parser.parse_args().task
-    from project.engine.loading import task_class
+    from project.engine.checkpoint.loading import task_class
 
     console.quieten_libraries()
     kind = task_class(name)

@@ -14,6 +14,10 @@ class MissingExtra(UserError):
     """A library is not installed, which is no fault of the file that needed it."""
 
 
+class MissingSplit(UserError):
+    """The data has no split of the name that was asked for."""
+
+
 class SharedError(UserError):
     """A mistake that all ranks find at once, so that only one need report it."""
 
@@ -32,7 +36,7 @@ def suggest(word: str, options: Iterable[str]) -> str:
     return f" Did you mean {close[0]}?" if close else ""
 
 
-def some(names: Iterable[object], most: int = 5) -> str:
+def format_list(names: Iterable[object], most: int = 5) -> str:
     """List the first few of `names`, and count the rest."""
     listed = [str(name) for name in names]
     rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""

@@ -1,6 +1,6 @@
 """Score a checkpoint: `python -m project.evaluate checkpoint=FILE [data.root=FOLDER] [data.split=NAME]`."""
 
-from project.engine.launch import launch
+from project.cli.launch import launch
 
 if __name__ == "__main__":
     launch("evaluate")

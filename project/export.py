@@ -1,7 +1,7 @@
 """Write a checkpoint's network as .safetensors, or as .onnx with a free batch size."""
 
-from project.engine import console
-from project.engine.flags import check_output, program_parser
+from project.cli import console
+from project.cli.flags import check_output, program_parser
 
 
 def main() -> None:
@@ -9,8 +9,8 @@ def main() -> None:
     parser.add_argument("checkpoint", help="a .ckpt file or a run folder")
     arguments = parser.parse_args()
     check_output(arguments.output, [".safetensors", ".onnx"], arguments.overwrite)
-    from project.engine.exporting import export_onnx, export_safetensors, onnx_paths
-    from project.engine.loading import load_task
+    from project.engine.checkpoint.export import export_onnx, export_safetensors, onnx_paths
+    from project.engine.checkpoint.loading import load_task
 
     console.quieten_libraries()
     task = load_task(arguments.checkpoint, "cpu")

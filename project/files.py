@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,14 @@ def atomic(path: PathLike) -> Iterator[Path]:
 def write_text(path: PathLike, text: str) -> None:
     with atomic(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="surrogateescape")
+
+
+def write_arrays(path: PathLike, arrays: Mapping[str, Any], compressed: bool = False) -> None:
+    """Write an .npz file under exactly this name."""
+    import numpy as np
+
+    with atomic(path) as partial, partial.open("wb") as file:
+        (np.savez_compressed if compressed else np.savez)(file, **arrays)
 
 
 def write_json(path: PathLike, value: Any) -> None:

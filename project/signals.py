@@ -11,6 +11,7 @@ from types import FrameType
 
 log = logging.getLogger(__name__)
 
+IN_SWEEP = "QUINTET_IN_SWEEP"  # set for a sweep's job, whose parent does the requeueing
 REQUEUE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)  # a scheduler's warning of the time limit, or of preemption
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, *REQUEUE_SIGNALS)
 
@@ -34,7 +35,7 @@ def handlers_restored() -> Iterator[None]:
 
 def requeue(number: int) -> None:
     """After the run has saved and stopped for the signal `number`, have the job started again if that asks for it."""
-    if number not in REQUEUE_SIGNALS:
+    if number not in REQUEUE_SIGNALS or IN_SWEEP in os.environ:
         return
     environment = os.environ
     if callable(signal.getsignal(number)):

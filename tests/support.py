@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from project.data import kernels
+from project.data.transforms import kernels
 
 HOST_SYNCS = {"item", "tolist", "nonzero", "masked_select", "unique", torch.nonzero, torch.masked_select, torch.unique}
 
@@ -39,6 +39,16 @@ class Result(NamedTuple):
         for word in words:
             assert str(word) in self.text, self.text
         return self
+
+
+class Habits(NamedTuple):
+    """What a task brings to the tests of Lightning's habits."""
+
+    dataset: object  # makes a user's own Dataset of 23 samples
+    backbone: object  # makes a user's own backbone; `None` where the task has none
+    changed_arguments: dict  # of the model, which a checkpoint can be loaded with
+    changed_data: dict  # settings that a loaded model must take on
+    collate: object = None  # for a DataLoader of that Dataset
 
 
 def run(program, *arguments):

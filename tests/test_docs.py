@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from project.engine.config import compose
+from project.cli.config import compose
 from tests.examples import ROOT, blocks, run_page
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 
-TINY, PREDICT = {}, {}
+TINY, PREDICT, HABITS = {}, {}, {}
 for _file in sorted(Path(__file__).parent.glob("tasks/*/tiny.py")):
     _module = importlib.import_module(f"tests.tasks.{_file.parent.name}.tiny")
     TINY |= _module.TINY
     PREDICT |= _module.PREDICT
+    HABITS |= getattr(_module, "HABITS", {})
 
 each_task = pytest.mark.parametrize("task", TINY)

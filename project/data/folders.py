@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from project.data.pack import Pack
 from project.data.scan import subfolder
+from project.data.store.pack import Pack
 
 _VALIDATION_NAMES = ("val", "valid", "validation", "test")
 

@@ -21,11 +21,9 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from project.data.samples import Batch, Deferred, Request, Samples
-from project.data.streams import DEVICE_WORK, feeding, upload
+from project.data.streams import feeding, upload
 from project.data.threads import pool, prefetch
 from project.data.workers import Workers
-
-__all__ = ["DEVICE_WORK", "Loader", "upload"]
 
 _AHEAD = 4  # batches
 
@@ -62,6 +60,7 @@ class Loader:
     ) -> None:
         self.samples, self.plan, self.length, self.workers, self.next_plan = samples, plan, length, workers, next_plan
         self.waited = 0.0
+        self.owner: Any = None  # the data module that made it
         self._next_feed: _Feed | None = None
         self._futures: WeakSet[Future[Any]] = WeakSet()
         self._processes: Workers | None = None

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from project.errors import UserError, some, suggest
+from project.errors import UserError, format_list, suggest
 from project.files import RUN_MARKER, PathLike
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,9 @@ class Listing:
             yield from map(os.fsdecode, chunk.to_pylist())
 
     def others(self) -> str:
-        return some(f"{count:,} {suffix or 'without an ending'}" for suffix, count in self.passed_over.most_common())
+        return format_list(
+            f"{count:,} {suffix or 'without an ending'}" for suffix, count in self.passed_over.most_common()
+        )
 
 
 def existing_folder(path: PathLike, key: str = "data.root") -> Path:

@@ -13,7 +13,7 @@ import shapely
 from PIL import Image
 
 from project.data import seeding
-from project.data.cache import cached
+from project.data.store.cache import cached
 
 _VERSION = 1  # raised when the pictures change, so that cached demos are written again
 

@@ -1,10 +1,16 @@
 """Random numbers that are pure functions of (seed, epoch, sample), so they are the same on any number of devices."""
 
 import hashlib
+import random
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
+import torch
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_GLOBAL_GENERATORS = threading.RLock()
 
 
 def mix(*parts: int | str) -> int:
@@ -15,6 +21,21 @@ def mix(*parts: int | str) -> int:
 
 def generator(*parts: int | str) -> np.random.Generator:
     return np.random.default_rng(mix(*parts))
+
+
+@contextmanager
+def global_generators_seeded(seed: int) -> Iterator[None]:
+    """For the user's code, which draws from torch's, NumPy's and Python's global generators. They are put back."""
+    with _GLOBAL_GENERATORS, torch.random.fork_rng(devices=[]):
+        numpy_state, python_state = np.random.get_state(), random.getstate()
+        torch.default_generator.manual_seed(seed)
+        np.random.seed(seed % 2**32)
+        random.seed(seed)
+        try:
+            yield
+        finally:
+            np.random.set_state(numpy_state)
+            random.setstate(python_state)
 
 
 def uniform(key: int, indices: np.ndarray, count: int) -> np.ndarray:

@@ -10,9 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from project.data.samples import Batch, Request, Samples
-
-# A scheduler or a terminal signals every process. The workers must outlast the save that follows.
-_IGNORED_SIGNALS = ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2")
+from project.signals import STOP_SIGNALS, handle
 
 
 class Workers:
@@ -64,6 +62,5 @@ def _unchanged(batch: Any) -> Any:
 
 def _start_worker(worker: int) -> None:
     cv2.setNumThreads(0)
-    for name in _IGNORED_SIGNALS:
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    # A scheduler or a terminal signals every process. The workers must outlast the save that follows.
+    handle(STOP_SIGNALS, signal.SIG_IGN)

@@ -1,7 +1,7 @@
 """timm networks by name, and the input normalisation that goes with them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import timm
 import torch
@@ -13,14 +13,33 @@ from project.errors import UserError, require, suggest
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
+class BackboneSpec(NamedTuple):
+    """A task's `backbone` arguments. Kept in a tuple, the user's module does not become a second child of the task."""
+
+    backbone: str | nn.Module | None
+    backbone_args: dict[str, Any] | None = None
+    small_stem: bool | None = False
+
+    @property
+    def is_module(self) -> bool:
+        return isinstance(self.backbone, nn.Module)
+
+
 class Normalise(nn.Module):
-    """Takes RGB images (N, 3, H, W), uint8 or in 0..1. The statistics are buffers, so checkpoints carry them."""
+    """Takes RGB images (N, 3, H, W), uint8 or in 0..1. The statistics are buffers, so checkpoints carry them.
+
+    Those that are `fixed`, because the user gave them, are not replaced by a checkpoint's.
+    """
 
     mean: torch.Tensor
     std: torch.Tensor
 
-    def __init__(self, mean: Sequence[float] = IMAGENET_MEAN, std: Sequence[float] = IMAGENET_STD) -> None:
+    def __init__(
+        self, mean: Sequence[float] = IMAGENET_MEAN, std: Sequence[float] = IMAGENET_STD, fixed: Sequence[str] = ()
+    ) -> None:
         super().__init__()
+        self.fixed = fixed
+        self.register_load_state_dict_pre_hook(_keep_fixed_statistics)
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(3, 1, 1))
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(3, 1, 1))
 
@@ -28,11 +47,67 @@ class Normalise(nn.Module):
     def of(cls, backbone: nn.Module, mean: Any = None, std: Any = None) -> "Normalise":
         """The statistics that the backbone's published weights expect, unless others are given."""
         published = getattr(backbone, "pretrained_cfg", {})
-        return cls(mean or published.get("mean", IMAGENET_MEAN), std or published.get("std", IMAGENET_STD))
+        given = {name: value for name, value in (("mean", mean), ("std", std)) if value is not None}
+        usual = {"mean": published.get("mean", IMAGENET_MEAN), "std": published.get("std", IMAGENET_STD)}
+        return cls(**usual | given, fixed=list(given))
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         images = images if images.is_floating_point() else images / 255
         return ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+
+
+def _keep_fixed_statistics(normalise: Normalise, state: dict[str, torch.Tensor], prefix: str, *_: Any) -> None:
+    state.update({prefix + name: getattr(normalise, name) for name in normalise.fixed})
+
+
+class UserBackbone(nn.Module):
+    """The user's own module, which gets its input in the usual memory layout, since its `view` calls may need that."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: torch.Tensor) -> Any:
+        return self.model(images.contiguous())
+
+    def example_output(self, size: int | Sequence[int], channels: int = 3) -> Any:
+        """What it gives for two images of `size`, from which the layers after it are sized."""
+        modes = {module: module.training for module in self.modules()}
+        like = next(self.parameters(), torch.empty(0))
+        try:
+            with torch.no_grad():
+                return self.model.eval()(like.new_zeros(2, channels, *([size] * 2 if isinstance(size, int) else size)))
+        except RuntimeError as error:
+            raise UserError(f"The backbone does not take {channels}-channel images of size {size}: {error}") from error
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+
+
+class PooledBackbone(UserBackbone):
+    """The user's module as a source of features (N, `num_features`). Maps and tokens are averaged."""
+
+    def __init__(self, model: nn.Module, size: int | Sequence[int]) -> None:
+        super().__init__(model)
+        self.num_features = self._pooled(self.example_output(size)).shape[1]
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self._pooled(super().forward(images))
+
+    @staticmethod
+    def _pooled(features: Any) -> torch.Tensor:
+        if not isinstance(features, torch.Tensor) or not 2 <= features.ndim <= 4:
+            raise UserError("The backbone must return one tensor: (N, D), tokens (N, T, D) or maps (N, D, H, W).")
+        return features if features.ndim == 2 else features.mean(1 if features.ndim == 3 else (2, 3))
+
+
+def set_memory_format(net: nn.Module) -> nn.Module:
+    """Channels last, in which convolutions are fastest, except in the user's own module."""
+    net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    for module in net.modules():
+        if isinstance(module, UserBackbone):
+            module.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    return net
 
 
 def published_settings(name: str) -> PretrainedCfg:
@@ -85,7 +160,9 @@ def freeze_unused(backbone: nn.Module, forward: Callable[[], Sequence[torch.Tens
             pending += [source for source, _ in node.next_functions]
     used = {node.variable for node in nodes if hasattr(node, "variable")}
     for parameter in parameters:
-        parameter.requires_grad_(parameter in used)
+        if parameter not in used:
+            # It stays in the optimiser, so that a stored optimiser state fits whether or not it was found unused.
+            parameter.requires_grad_(False).is_unused = True  # type: ignore[attr-defined]
 
 
 def quiet_transformers() -> Any:

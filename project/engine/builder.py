@@ -3,26 +3,28 @@
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from logging.handlers import BufferingHandler
 from typing import Any, NamedTuple
 
 import torch
+from lightning import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 
-from project.data.cache import digest
-from project.engine.arguments import construct, locate
-from project.engine.checkpoint import ENTRY, read_checkpoint
-from project.engine.compiling import Compiler
-from project.engine.config import CONF, Config, compose
-from project.engine.console import quieten_libraries, show_messages
+from project.data.store.cache import digest
+from project.engine.arguments import construct, constructor_defaults, locate, to_builtin
+from project.engine.checkpoint.files import read_checkpoint
+from project.engine.checkpoint.loading import restore_task
+from project.engine.checkpoint.migrations import ENTRY
+from project.engine.compile import Compiler
+from project.engine.configs import Config
 from project.engine.datamodule import DataModule
-from project.engine.devices import SyncNorms
-from project.engine.loading import restore_task
+from project.engine.optim.optimizer import OptimizerSettings
+from project.engine.optim.schedule import Schedule
 from project.engine.task import Task
-from project.engine.trainer import RunSettings, RunTrainer
+from project.engine.trainer import RunSettings, RunTrainer, instantiate
 from project.errors import UserError
 from project.files import absolute
 
@@ -33,6 +35,21 @@ class Run(NamedTuple):
     model: Any
     data: Any
     trainer: RunTrainer
+
+
+def default_settings(model_target: str | None, data_target: str | None) -> Config:
+    """Every key's default. Each stands in one place, the constructor that takes it."""
+    defaults = {"run": constructor_defaults(RunSettings), "trainer": constructor_defaults(Trainer)}
+    if model_target is None or data_target is None:
+        return defaults
+    task, data = locate(model_target, Task), locate(data_target, DataModule)
+    model = {key: value for key, value in constructor_defaults(task).items() if key not in ("optimizer", "schedule")}
+    return {
+        "model": {"_target_": model_target} | model,
+        "data": {"_target_": data_target} | constructor_defaults(data),
+        "optimizer": constructor_defaults(OptimizerSettings) | to_builtin(task.default_optimizer),
+        "schedule": constructor_defaults(Schedule) | to_builtin(task.default_schedule),
+    } | defaults
 
 
 def build_run(config: Config) -> Run:
@@ -46,13 +63,12 @@ def build_run(config: Config) -> Run:
             folder.check_continues(stored["config"], config)
         data.setup("fit")
         batch = data.global_batch(trainer.world_size)
-        if config["trainer"]["sync_batchnorm"] == "auto" and batch < model.sync_norms_below * trainer.world_size:
-            trainer.strategy._layer_sync = SyncNorms()  # type: ignore[attr-defined]
         torch.manual_seed(config["seed"])
         if stored:
             _check_resumable(stored, data, trainer)
             model.create(stored["facts"])
-        model.prepare(data)
+        model.prepare(data, training=not stored)  # a resumed run keeps its facts
+        data.follow(model.facts)
         model.config, model.compiler = config, Compiler(trainer.run_settings.compile)
         log.info(
             f"{model.name}: {len(data.training):,} training and {len(data.validation or ()):,} validation samples, "
@@ -68,44 +84,52 @@ def build_run(config: Config) -> Run:
     return Run(model, data, trainer)
 
 
-def build_evaluation(config: Config) -> Run:
-    """Build an evaluation, of a checkpoint with its own data settings or of a task's initial weights."""
-    model = _restore(config) if config["checkpoint"] else None
+def build_evaluation(config: Config, published_data: Callable[[str], Config]) -> Run:
+    """Build an evaluation, of a checkpoint with its own data settings or of a task's initial weights.
+
+    `published_data` gives a task's data settings for a checkpoint that has none, as a converted one.
+    """
+    model = _restore(config, published_data) if config["checkpoint"] else None
     with _trainer_for(config, "-evaluate") as trainer:
         if trainer.folder.checkpoints.exists():
             raise UserError(
                 f"{trainer.folder.path} holds a training run, whose scores would be lost. Use another run.dir."
             )
-        if model is None and config["model"]["weights"] is None:
+        if model is None and config["model"].get("weights") is None:
             raise UserError("There are no weights to evaluate. Give checkpoint=FILE or model.weights=pretrained.")
         model, data = model or _model(config), _data(config["data"], trainer)
         data.setup("validate")
         torch.manual_seed(config["seed"])
-        model.prepare(data)
+        model.prepare(data, training=False)
+        data.follow(model.facts)
     return Run(model, data, trainer)
 
 
-def _restore(config: Config) -> Task:
+def _restore(config: Config, published_data: Callable[[str], Config]) -> Task:
     """Load the checkpoint, and fill the data settings that `config` leaves open from it."""
     checkpoint = read_checkpoint(config["checkpoint"])
     task, data = checkpoint[ENTRY]["task"], checkpoint[ENTRY]["data"]
     if config["task"] not in (None, task):
         raise UserError(f"{config['checkpoint']} is a checkpoint of {task}, not of {config['task']}. Leave out task=.")
     model = restore_task(checkpoint, config["checkpoint"], config["model"])
-    if data is None:  # converted, so never trained here
-        recipe = f"recipe={task}/original" if (CONF / f"recipe/{task}/original.yaml").exists() else f"task={task}"
-        inherited = compose("train", [recipe, "data.root=."])["data"] | {"root": None}
+    model.metrics |= instantiate(config["metrics"], "metrics")
+    if data is None:
+        inherited: Config = published_data(task) | {"root": None}
+        if size := model.facts.get("image_size"):
+            inherited["image_size"] = size
     else:
-        inherited = data["arguments"] | {"_target_": data["class"], "workers": None, "cache_gb": None}
-    if "root" in config["data"] and os.path.abspath(config["data"]["root"] or "") != inherited["root"]:
+        inherited = {"root": None} | data["arguments"] | {"_target_": data["class"], "workers": None, "cache_gb": None}
+    if "root" in config["data"] and absolute(config["data"]["root"] or "") != inherited["root"]:
         inherited |= dict.fromkeys(locate(inherited["_target_"], DataModule).of_root)
-    config.update(task=task, data=inherited | config["data"], model=model.arguments)
+    config.update(task=task, data=inherited | config["data"], model=to_builtin(model.hparams))
     return model
 
 
 def _model(config: Config) -> Task:
     arguments = config["model"] | {"optimizer": config["optimizer"], "schedule": config["schedule"]}
-    return construct(locate(arguments.pop("_target_"), Task), arguments, "model")
+    model = construct(locate(arguments.pop("_target_"), Task), arguments, "model")
+    model.metrics |= instantiate(config["metrics"], "metrics")
+    return model
 
 
 def _data(settings: Config, trainer: RunTrainer) -> DataModule:
@@ -132,8 +156,6 @@ def _check_resumable(stored: dict[str, Any], data: DataModule, trainer: RunTrain
 @contextmanager
 def _trainer_for(config: Config, suffix: str) -> Iterator[RunTrainer]:
     """Yield the trainer, and keep what is logged meanwhile for its folder, which stays empty until the run starts."""
-    show_messages()
-    quieten_libraries()
     if not isinstance(config["seed"], int) or config["seed"] < 0:
         raise UserError(f"seed={config['seed']} does not fit. It should be a whole number from 0.")
     reserved = None
@@ -144,7 +166,7 @@ def _trainer_for(config: Config, suffix: str) -> Iterator[RunTrainer]:
         stem = f"runs/{config['task']}/{time.strftime('%Y-%m-%d_%H-%M-%S')}{suffix}"
         reserved = _reserve(stem) if rank_zero_only.rank == 0 else None  # type: ignore[attr-defined]
         config["run"]["dir"] = reserved or stem
-    config["run"]["dir"] = absolute(config["run"]["dir"])
+    config["run"]["dir"] = absolute(str(config["run"]["dir"]))
     buffer = BufferingHandler(10**6)
     logging.getLogger("project").addHandler(buffer)
     try:

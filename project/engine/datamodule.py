@@ -1,75 +1,92 @@
 """The base of every task's LightningDataModule: it shards, seeds and feeds the samples that the task reads."""
 
-from collections.abc import Sequence
+import copy
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 import torch
-from lightning import LightningDataModule
+from lightning import LightningDataModule, Trainer
+from pydantic import BeforeValidator, InstanceOf, NonNegativeFloat, NonNegativeInt, PositiveInt
+from torch.utils.data import Dataset, IterableDataset
 
 from project import resources
+from project.data.datasets import DatasetSamples
 from project.data.loader import Loader
-from project.data.pack import Pack
-from project.data.packing import Source
-from project.data.pipelines import describe
 from project.data.samples import Batch, Request, Samples, training_batches, validation_batches
 from project.data.scan import Listing, existing_folder
-from project.engine.arguments import Amount, Count, Share, Whole, plain
-from project.engine.position import batches_consumed
-from project.errors import UserError
+from project.data.seeding import hold_out
+from project.data.store.pack import Pack
+from project.data.store.packing import Source
+from project.data.transforms.pipelines import describe
+from project.engine.arguments import Fraction, builtin_items, class_path, constructor_parameters, validate_arguments
+from project.engine.lightning_internals import batches_consumed
+from project.errors import MissingSplit, UserError
 from project.files import PathLike, absolute
+
+log = logging.getLogger(__name__)
 
 _MEMORY_SHARE = 0.25
 _RESERVED_CORES = 2  # with a GPU: for the training thread, and for the host's part of GPU decoding
+
+
+def _as_steps(augment: Any) -> Any:
+    return [augment] if callable(augment) else augment
 
 
 @dataclass(eq=False)
 class DataModule(LightningDataModule):
     """Subclasses are dataclasses too (`@dataclass(eq=False, kw_only=True)`), and their fields are the `data.*` keys.
 
-    root: the data folder. Without one, `demo` scenes are generated.
+    root: the data folder; or, from Python, a torch `Dataset` or a dict of them by split. Without one, `demo` scenes
+        are generated.
     split: the split that is scored.
     val_fraction: the share held out where the data has no such split.
     batch_size: over all devices, before accumulation.
     val_batch_size: on each device; by default `batch_size`, up to 256.
-    augment: `None` for the task's own pipeline, or a list of albumentations steps.
+    augment: `None` for the task's own pipeline, or a list of albumentations steps or of torchvision transforms.
     workers: threads or processes per device; by default the device's share of the cores, less two with a GPU.
     cache_gb: memory per process for decoded images; by default a quarter of the job's, shared out.
     exif: whether photos are turned upright.
     """
 
     of_root: ClassVar[tuple[str, ...]] = ()  # keys that describe one root, so that scoring another resets them to None
+    sample_keys: ClassVar[tuple[str, ...]] = ("image",)  # the names of a tuple's parts, in the user's own Dataset
 
-    root: PathLike | None = None
+    root: PathLike | InstanceOf[Dataset] | dict[str, InstanceOf[Dataset]] | None = None
     _: KW_ONLY
     split: str = "val"
-    val_fraction: Share = 0.1
-    batch_size: Count = 256
-    val_batch_size: Count | None = None
-    image_size: Count = 224
-    augment: list[Any] | None = None
-    workers: Whole | None = None
-    cache_gb: Amount | None = None
+    val_fraction: Fraction = 0.1
+    batch_size: PositiveInt = 256
+    val_batch_size: PositiveInt | None = None
+    image_size: PositiveInt = 224
+    augment: Annotated[list[Any] | None, BeforeValidator(_as_steps)] = None
+    workers: NonNegativeInt | None = None
+    cache_gb: NonNegativeFloat | None = None
     exif: bool = True
-    demo: Count | None = None
-    seed: Whole = 0
+    demo: PositiveInt | None = None
+    seed: NonNegativeInt = 0
 
     def __post_init__(self) -> None:
         super().__init__()
-        self.training: Any = None
-        self.validation: Any = None
-        self.problems: dict[str, str] = {}  # damaged files, listed in the run folder
-        self.records: dict[str, Any] = {}  # more JSON files for the run folder, by name
-        self.memory = 0.0  # bytes that are still free for decoded images
-        self._loaders: list[Loader] = []
-        self._has_read: set[bool] = set()
+        # The class that declares the fields, since a subclass may have a constructor of another form.
+        declaring = next(kind for kind in type(self).__mro__ if "__dataclass_fields__" in vars(kind))
+        given = {field.name: getattr(self, field.name) for field in fields(self) if field.init}
+        vars(self).update(validate_arguments(constructor_parameters(declaring), given, "data."))
+        self.save_hyperparameters(self.arguments, logger=False)
+        self._testing: Self | None
+        self._forget_data()
 
     # What a task provides.
 
     def read(self, root: Path, training: bool) -> None:
-        """Set `self.validation` and, if `training`, `self.training`, each to `Samples`. Validation may be `None`."""
+        """Set `self.validation` and, if `training`, `self.training`, each to `Samples`. Validation may be `None`.
+
+        Where the data has no split of the name `self.split`, raise `MissingSplit`.
+        """
         raise NotImplementedError
 
     def demo_root(self, count: int) -> Path:
@@ -77,7 +94,7 @@ class DataModule(LightningDataModule):
         raise UserError("This task has no demo data. Set data.root.")
 
     def adopt(self, facts: dict[str, Any]) -> None:
-        """Take on what the model knows, such as its class list, which after a load is the checkpoint's."""
+        """Follow what the model knows, such as its class list. This is called before each loader is made."""
 
     # What it can use.
 
@@ -87,16 +104,15 @@ class DataModule(LightningDataModule):
         self.memory -= pack.starts[-1] * pack.kept
         return pack
 
-    def ordered(self, samples: Samples) -> Loader:
+    def ordered(self, samples: Samples, padded: bool = True) -> Loader:
         """A loader over this device's share of `samples`, each once and without randomness."""
-        size = self.val_batch_size or min(self.batch_size, 256)
-        batches = validation_batches(len(samples), size, *self._rank_and_world)
+        return self._in_order(samples, *self._rank_and_world, padded)
 
-        def plan() -> list[Request]:
-            template = self._request(np.arange(0))
-            return [replace(template, indices=indices, padding=padding) for indices, padding in batches]
-
-        return self._closed_at_teardown(Loader(samples, plan, len(batches), self._workers))
+    def unsharded(self, samples: Samples) -> Loader:
+        """A loader over all of `samples`, on the host."""
+        size = self._val_batch_size
+        requests = [Request(indices, self.seed) for indices, _ in validation_batches(len(samples), size, 0, 1)]
+        return Loader(samples, lambda: requests, len(requests), workers=0)
 
     def fetch(self, samples: Samples, indices: Sequence[int] | np.ndarray) -> Batch:
         """One batch of chosen samples on the device, as validation sees them."""
@@ -105,9 +121,19 @@ class DataModule(LightningDataModule):
 
     @property
     def arguments(self) -> dict[str, Any]:
+        """The settings as plain values. Objects that have no such form, such as a Dataset, are left out."""
         arguments = {field.name: getattr(self, field.name) for field in fields(self)}
-        root = self.root and absolute(self.root)
-        return plain(arguments | {"root": root, "augment": self.augment and list(map(describe, self.augment))})
+        root = self.root if self.root is None or self.holds_dataset else absolute(self.root)  # type: ignore[arg-type]
+        return builtin_items(arguments | {"root": root, "augment": self.augment and list(map(describe, self.augment))})
+
+    @property
+    def holds_dataset(self) -> bool:
+        return isinstance(self.root, Dataset | Mapping)
+
+    def description(self) -> dict[str, Any]:
+        """What a checkpoint records of the data that it was trained on."""
+        size = self.training and len(self.training)
+        return {"class": class_path(type(self)), "arguments": self.arguments, "size": size}
 
     def global_batch(self, world: int) -> int:
         """The training batch over `world` devices: `batch_size`, or less if there are fewer samples than that."""
@@ -121,26 +147,60 @@ class DataModule(LightningDataModule):
             raise UserError(f"{len(self.training)} training samples are too few for {world} devices. Use fewer.")
         return min(self.batch_size, len(self.training) - len(self.training) % world)
 
+    def follow(self, facts: dict[str, Any]) -> None:
+        if not self.holds_dataset:
+            self.adopt(facts)
+
+    def attached_to(self, trainer: Trainer) -> Self:
+        """For a trainer that was given this module's loaders, and not the module."""
+        if trainer.world_size > 1:
+            raise UserError("On several devices, give the trainer the data module itself, and not its loaders.")
+        self.trainer = trainer
+        return self
+
+    def for_testing(self) -> Self:
+        """This data with its test split as the scored one. Where there is none, the validation split stays."""
+        if self._testing is None:
+            self._testing = self
+            if self.split == "val":
+                other = copy.copy(self)
+                other._forget_data()
+                other.split, other._testing = "test", other
+                try:
+                    other.setup("validate")
+                    self._testing = other
+                except MissingSplit:
+                    log.info("The data has no test split, so its validation split is used.")
+        self._testing.trainer = self.trainer
+        self._testing.setup("validate")
+        return self._testing
+
     # Lightning's hooks.
 
     def setup(self, stage: str) -> None:
+        if stage in ("test", "predict"):
+            self.for_testing()
+            return
         training = stage == "fit"
-        if training in self._has_read or True in self._has_read:
+        if self.training or (self.validation and not training):
             return
         if self.root is None and self.demo is None:
             raise UserError("This recipe has no data of its own. Add data.root=FOLDER.")
-        root = self.demo_root(self.demo or 0) if self.root is None else existing_folder(self.root)
-        devices = self.trainer.num_devices if self.trainer else 1
-        shared_out = _MEMORY_SHARE * resources.memory() / devices
-        self.memory = shared_out if self.cache_gb is None else self.cache_gb * 1e9
-        self.read(root, training)
+        if self.holds_dataset:
+            root: Any = "The Dataset"
+            self._read_datasets(training)
+        else:
+            root = self.demo_root(self.demo or 0) if self.root is None else existing_folder(self.root)  # type: ignore[arg-type]
+            shared_out = _MEMORY_SHARE * resources.memory() / (self.trainer.num_devices if self.trainer else 1)
+            self.memory = shared_out if self.cache_gb is None else self.cache_gb * 1e9
+            self.read(root, training)
         if training and not self.training:
             raise UserError(f"{root} has no samples left to train on. Add data, or lower data.val_fraction.")
         if not training and not self.validation:
-            raise UserError(f"{root} has no samples in the split {self.split}. Check data.root and data.split.")
-        self._has_read.add(training)
+            raise MissingSplit(f"{root} has no samples in the split {self.split}. Check data.root and data.split.")
 
     def train_dataloader(self) -> Loader:
+        self._follow_model()
         rank, world = self._rank_and_world
         size = self.global_batch(world)
         length = len(self.training) // size
@@ -151,35 +211,87 @@ class DataModule(LightningDataModule):
             return [replace(template, indices=batches[i], epoch=epoch, batch=i) for i in range(start, stop)]
 
         def plan() -> list[Request]:
-            trainer = self.trainer
-            epoch, start = (trainer.current_epoch, batches_consumed(trainer)) if trainer else (0, 0)
-            stop = int(min(trainer.num_training_batches, length)) if trainer else length
-            return requests(self._request(np.arange(0)), epoch, start, stop)
+            if (trainer := self.trainer) is None:
+                return requests(self._request(np.arange(0)), 0, 0, length)
+            # To overfit, every epoch repeats the first one's batches.
+            epoch = 0 if trainer.overfit_batches else trainer.current_epoch  # type: ignore[attr-defined]
+            stop = int(min(trainer.num_training_batches, length))
+            return requests(self._request(np.arange(0)), epoch, batches_consumed(trainer)[0], stop)
 
         def next_plan(last: Request) -> list[Request]:
             if max_epochs is None or last.epoch + 1 == max_epochs:
                 return []
             return requests(last, last.epoch + 1, 0, last.batch + 1)
 
-        return self._closed_at_teardown(Loader(self.training, plan, length, self._workers, next_plan))
+        return self._owned(Loader(self.training, plan, length, self._workers, next_plan))
 
     def val_dataloader(self) -> Loader | list[Loader]:
+        self._follow_model()
         return self.ordered(self.validation) if self.validation else []
 
+    def test_dataloader(self) -> Loader | list[Loader]:
+        return self.for_testing().val_dataloader()
+
+    def predict_dataloader(self) -> Loader:
+        data = self.for_testing()
+        data._follow_model()
+        return data.ordered(data.validation, padded=False)
+
     def teardown(self, stage: str) -> None:
-        while self._loaders:
-            self._loaders.pop().close()
+        for data in {self, self._testing or self}:
+            while data._loaders:
+                data._loaders.pop().close()
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("")
 
     @property
-    def _rank_and_world(self) -> tuple[int, int]:
-        return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
-
-    @property
     def device(self) -> torch.device:
         return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+
+    def _forget_data(self) -> None:
+        self.training: Any = None
+        self.validation: Any = None
+        self.problems: dict[str, str] = {}  # damaged files, listed in the run folder
+        self.records: dict[str, Any] = {}  # more JSON files for the run folder, by name
+        self.memory = 0.0  # bytes that are still free for decoded images
+        self._loaders: list[Loader] = []
+        self._testing = None
+
+    def _read_datasets(self, training: bool) -> None:
+        datasets: dict[str, Any] = self.root if isinstance(self.root, dict) else {"train": self.root}
+        if any(isinstance(dataset, IterableDataset) for dataset in datasets.values()):
+            raise UserError("An IterableDataset cannot be indexed. Give the trainer a DataLoader of it instead.")
+        if self.augment is not None:
+            raise UserError("augment applies to files. With your own Dataset, put the transforms into that.")
+        parts = {name: DatasetSamples(d, np.arange(len(d)), self.sample_keys) for name, d in datasets.items()}
+        if "val" not in parts and "train" in parts:
+            whole = parts["train"]
+            held = hold_out(len(whole), 0.1 if self.val_fraction is None else self.val_fraction, self.seed)
+            parts |= {"train": replace(whole, rows=whole.rows[~held]), "val": replace(whole, rows=whole.rows[held])}
+        self.training, self.validation = parts.get("train") if training else None, parts.get(self.split)
+
+    def _follow_model(self) -> None:
+        if facts := getattr(self.trainer and self.trainer.lightning_module, "facts", None):
+            self.follow(facts)
+
+    def _in_order(self, samples: Samples, rank: int, world: int, padded: bool) -> Loader:
+        batches = validation_batches(len(samples), self._val_batch_size, rank, world)
+        batches = [(indices, padding) for indices, padding in batches if padded or not padding]
+
+        def plan() -> list[Request]:
+            template = self._request(np.arange(0))
+            return [replace(template, indices=indices, padding=padding) for indices, padding in batches]
+
+        return self._owned(Loader(samples, plan, len(batches), self._workers))
+
+    @property
+    def _val_batch_size(self) -> int:
+        return self.val_batch_size or min(self.batch_size, 256)
+
+    @property
+    def _rank_and_world(self) -> tuple[int, int]:
+        return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
 
     @property
     def _cores(self) -> int:
@@ -198,6 +310,8 @@ class DataModule(LightningDataModule):
         threads = self._cores if self.workers is None else self.workers
         return Request(indices, self.seed, threads=threads, device=self.device, compiled=compiled)
 
-    def _closed_at_teardown(self, loader: Loader) -> Loader:
+    def _owned(self, loader: Loader) -> Loader:
+        """Have `loader` closed at teardown."""
+        loader.owner = self
         self._loaders.append(loader)
         return loader

@@ -5,7 +5,7 @@ import os
 import platform
 import subprocess
 import sys
-from typing import Any
+from typing import Any, Literal
 
 import cv2
 import torch
@@ -17,13 +17,22 @@ from project import resources
 from project.engine.batch_norm import revert_norms, synchronise_norms
 from project.errors import UserError
 
+Precision = Literal["auto", "32", "bf16", "16"]
+
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's option numbers
 
 
 class SyncNorms(TorchSyncBatchNorm):
     """Lightning's `sync_batchnorm`, with layers that compile and that keep the activations inside timm's."""
 
-    def apply(self, model: nn.Module) -> nn.Module:
+    def __init__(self, only_small_batches: bool = False) -> None:
+        self.only_small_batches = only_small_batches
+
+    def apply(self, model: Any) -> nn.Module:
+        if self.only_small_batches and model.data is not None:
+            world = model.trainer.world_size
+            if model.data.global_batch(world) >= model.sync_norms_below * world:
+                return model
         return synchronise_norms(model)
 
     def revert(self, model: nn.Module) -> nn.Module:
@@ -59,6 +68,13 @@ def default_precision(device: str) -> str:
     if device == "cuda":
         return "bf16-mixed" if _has_ampere() else "16-mixed"
     return "bf16-mixed" if device == "cpu" and torch.cpu._is_avx512_bf16_supported() else "32-true"
+
+
+def autocast(device: torch.device, precision: Precision) -> torch.autocast:
+    """For predicting. `auto` is bf16 on GPUs that have it, and otherwise float32."""
+    if precision == "auto":
+        precision = "bf16" if device.type == "cuda" and default_precision("cuda") == "bf16-mixed" else "32"
+    return torch.autocast(device.type, torch.float16 if precision == "16" else torch.bfloat16, precision != "32")
 
 
 def _has_ampere() -> bool:

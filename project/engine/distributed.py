@@ -37,6 +37,11 @@ def gather_across_ranks(rows: torch.Tensor) -> torch.Tensor:
     return _SumAcrossRanks.apply(torch.cat([zeros] * rank + [rows] + [zeros] * (dist.get_world_size() - rank - 1)))
 
 
+def broadcast_buffers(module: torch.nn.Module) -> None:
+    for buffer in module.buffers() if world_size() > 1 else ():
+        dist.broadcast(buffer, 0)
+
+
 def from_all_ranks(value: Any) -> list[Any]:
     """Each rank's `value`, which may be large. On a GPU this waits for the device."""
     if world_size() == 1:

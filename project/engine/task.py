@@ -1,29 +1,50 @@
-"""The base of every task's LightningModule: building the network, its checkpoint, and using it afterwards."""
+"""The base of every task's LightningModule."""
 
-from collections.abc import Sequence
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from copy import deepcopy
 from dataclasses import asdict
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 import lightning
 import numpy as np
 import torch
-from lightning.pytorch.plugins import TorchSyncBatchNorm
+from lightning import Callback, LightningModule
+from lightning.fabric.utilities import move_data_to_device
+from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import nn
+from torchmetrics import Metric, MetricCollection
 
-from project.engine.arguments import class_path, construct, given_arguments, plain
-from project.engine.checkpoint import ENTRY, FORMAT, check_format, read_checkpoint, write_checkpoint
+from project.data import seeding
+from project.data.datasets import DatasetSamples, named_parts
+from project.data.loader import Loader
+from project.data.samples import Batch, Samples
+from project.engine import lightning_internals
+from project.engine.arguments import builtin_items, check_arguments, construct, constructor_calls, to_builtin
+from project.engine.backbones import set_memory_format
+from project.engine.callbacks.task_driver import TaskDriver
+from project.engine.checkpoint import entry as checkpoint_entry
+from project.engine.checkpoint.files import read_checkpoint, write_checkpoint
+from project.engine.checkpoint.migrations import ENTRY, migrate
+from project.engine.checkpoint.position import Position
+from project.engine.checkpoint.weights import load_backbone, load_fitting, match_state_names, strip_prefix, uncompiled
+from project.engine.compile import Compiler
 from project.engine.datamodule import DataModule
-from project.engine.devices import SyncNorms
-from project.engine.loop import LoopModule
-from project.engine.optimizer import OptimizerSettings
-from project.engine.position import Position
-from project.engine.rows import Rows
-from project.engine.schedule import Schedule
-from project.engine.weights import load_fitting, under
-from project.errors import UserError
+from project.engine.devices import Precision, SyncNorms, autocast, reuse_freed_memory
+from project.engine.distributed import broadcast_buffers, from_all_ranks
+from project.engine.loss_log import Diverged, LossLog
+from project.engine.optim.optimizer import OptimizerSettings, ParameterGroup, clip_gradients
+from project.engine.optim.run_length import RunLength
+from project.engine.optim.schedule import Schedule, ScheduleLR
+from project.engine.scoring import Metrics, Rows, Scorer
+from project.engine.user_data import UserBatches, sample_indices
+from project.errors import SharedError, UserError
 from project.files import PathLike
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 Facts = dict[str, Any]
 Settings = dict[str, Any] | None
@@ -37,10 +58,11 @@ class Graph(NamedTuple):
     outputs: Sequence[str]
 
 
-class Task(LoopModule):
-    """A workload. Its constructor's arguments are the `model.*` keys, and are kept in `settings` as plain values.
+class Task(LightningModule):
+    """A workload. Its constructor's arguments are the `model.*` keys, and are saved as `hparams`.
 
-    The constructor does no work: the network is built in `setup`, from `facts` about the data, which checkpoints carry.
+    The constructor does no work. The network is built when the task meets its data, from `facts` about that data
+    (its classes, say), which checkpoints carry.
 
     weights: `None`, `"pretrained"`, a SimCLR checkpoint for the backbone, or a checkpoint of this task.
     optimizer, schedule: the settings that differ from `default_optimizer` and `default_schedule`.
@@ -51,28 +73,46 @@ class Task(LoopModule):
     default_schedule: ClassVar[dict[str, Any]] = {}
     # By default, batch norm is synchronised where a device has fewer samples than this: its statistics would be noisy.
     sync_norms_below: ClassVar[float] = 32
+    baseline: ClassVar[str] = ""  # the score of a trivial method, which the `monitor` score should beat
+    batch_keys: ClassVar[tuple[str, ...]] = ("image",)  # the names of a tuple's parts, in the user's own batches
     outputs: ClassVar[tuple[str, ...]] = ()  # the endings that `predict_to` writes, the usual one first
     predict_example: ClassVar[str] = "IMAGE"  # what stands between the checkpoint and --output in a typical command
 
-    arguments: dict[str, Any]
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        task = super().__new__(cls)
-        task.__dict__["arguments"] = given_arguments(cls, args, kwargs)
-        return task
+    net: Any
+    data: Any  # the task's data module while it reads files, and `None` with the user's own Dataset or DataLoader
 
     def __init__(self, weights: PathLike | None = None, optimizer: Settings = None, schedule: Settings = None) -> None:
-        super().__init__(
-            construct(OptimizerSettings, self.default_optimizer | dict(optimizer or {}), "optimizer"),
-            construct(Schedule, self.default_schedule | dict(schedule or {}), "schedule"),
-        )
+        super().__init__()
+        arguments: dict[str, Any] = {}
+        for kind, given in constructor_calls(self):
+            if kind is not None and kind.__module__.startswith("project."):
+                check_arguments(kind, given, "model")
+            arguments |= given
+        saved = builtin_items(arguments)
+        self._objects = {name: value for name, value in arguments.items() if name not in saved}
+        self.save_hyperparameters(ignore=list(self._objects))
+        self.hparams.update(saved)
         self.weights = weights
-        self.settings = SimpleNamespace(**self.arguments)
+        self.optimizer_settings = construct(OptimizerSettings, self.default_optimizer | (optimizer or {}), "optimizer")
+        self.schedule = construct(Schedule, self.default_schedule | (schedule or {}), "schedule")
         self.facts: Facts = {}
+        self.metrics: dict[str, Metric | MetricCollection] = {}  # the user's, beside those of `configure_metrics`
+        self.scores: dict[str, float] = {}  # of the last validation or test, by split and name
+        self.metric_results: dict[str, Any] = {}  # all that its metrics gave, confusion matrices too
+        self.rows: Rows = {}
         self.config: dict[str, Any] | None = None  # the run's whole configuration, where there is one
         self.trained_on: dict[str, Any] | None = None  # the data module's class, arguments and size
+        self.predict_precision: Precision = "auto"
+        self.compiler, self.position, self.loss_log = Compiler(), Position(), LossLog()
+        self.data = None
+        self._datamodule: Any = None  # also where it holds the user's Dataset
+        self._optimizer: torch.optim.Optimizer | None = None
+        self._run_length: Any = None
+        self._scorers: dict[int, Scorer] = {}
+        self._began, self._last_lr = False, 0.0
+        self.register_load_state_dict_pre_hook(match_state_names)
 
-    # What a task provides, beside `losses`, `measure` and `score`.
+    # What a task provides.
 
     @property
     def monitor(self) -> tuple[str, Literal["min", "max"]]:
@@ -83,9 +123,21 @@ class Task(LoopModule):
         """Plain values that the network and `predict` need from the data. `inherited` is a warm start's."""
         return {}
 
+    def derive_from_batches(self, batches: UserBatches, inherited: Facts | None) -> Facts:
+        """As `derive`, from the user's own Dataset or DataLoader."""
+        raise UserError(f"{type(self).__name__} trains only on its task's data module: trainer.fit(model, data).")
+
+    def convert_batch(self, batch: Batch) -> Batch:
+        """Turn one of the user's own batches, whose parts have `batch_keys`, into what `losses` and `measure` take."""
+        return batch
+
     def build(self, pretrained: bool) -> nn.Module:
         """Create `self.net` from `self.facts`. Unless `pretrained`, this must need neither data nor a network."""
         raise NotImplementedError
+
+    def network_suits(self, facts: Facts) -> bool:
+        """Whether the built network serves for other `facts` too. If not, a new one is built from its weights."""
+        return facts | {"exif": None} == self.facts | {"exif": None}
 
     def backbone(self) -> nn.Module:
         """The part that takes another task's `net.backbone`."""
@@ -93,35 +145,68 @@ class Task(LoopModule):
 
     def start_from(self, source: dict[str, Any], same_task: bool) -> None:
         """Load what fits of the checkpoint that `weights` names: all of this task's network, or another's backbone."""
-        tensors = under(source["state_dict"], "net.")
+        tensors = strip_prefix(source["state_dict"], "net.")
         if same_task:
-            load_fitting(self.net, tensors, self.weights)
-        elif trunk := under(tensors, "backbone."):
-            # For `features_only`, timm wraps some networks and flattens others: `stages.0` becomes `stages_0`.
-            own = {name.removeprefix("model.").replace(".", "_"): name for name in self.backbone().state_dict()}
-            trunk = {own.get(name.removeprefix("model.").replace(".", "_"), name): trunk[name] for name in trunk}
-            load_fitting(self.backbone(), trunk, self.weights)
+            load_fitting(self.net, tensors, source["name"])
+        elif trunk := strip_prefix(tensors, "backbone."):
+            load_backbone(self.backbone(), trunk, source["name"])
             if hasattr(self.net, "normalise"):
-                self.net.normalise.load_state_dict(under(tensors, "normalise."), strict=False)
+                self.net.normalise.load_state_dict(strip_prefix(tensors, "normalise."), strict=False)
         else:
             raise UserError(
-                f"model.weights: {self.weights} is a {source[ENTRY]['task']} checkpoint, which has no backbone to "
+                f"model.weights: {source['name']} is a {source[ENTRY]['task']} checkpoint, which has no backbone to "
                 f"share. Give one of {self.name} or SimCLR."
             )
 
+    def losses(self, batch: Batch) -> dict[str, torch.Tensor]:
+        """Scalars to log, of which `loss` is minimised. Nothing here may read a value back from the device."""
+        raise NotImplementedError
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        return [ParameterGroup(self.net)]
+
+    def frozen(self) -> Iterable[nn.Parameter]:
+        """Parameters that this step must not change. They stay in DDP's graph, and their gradients are dropped."""
+        return ()
+
+    def lr_factor(self, step: int) -> float:
+        return self.schedule.factor(step, self.total_steps, self.steps_per_epoch)
+
+    def after_step(self) -> None:
+        """Called after each update, before any checkpoint of it is saved."""
+
+    def measure(self, batch: Batch) -> Rows:
+        """One entry per sample under each key. `preds` and `target` go to the metrics, and the rest to `score`."""
+        raise NotImplementedError
+
+    def configure_metrics(self) -> Metrics:
+        """New torchmetrics metrics by name, each of which is given `update(preds, target)` for every batch."""
+        return {}
+
+    def score(self, rows: Rows) -> dict[str, float]:
+        """Further scores, without a prefix, from the whole split's rows. `rows["index"]` says which sample each is."""
+        return {}
+
     def panel(self, rows: Rows) -> np.ndarray | None:
-        """A picture of the results, uint8 (H, W, 3). Only rank 0 is asked."""
+        """A picture of the results, uint8 (H, W, 3). Only rank 0 is asked, and only where there is `self.data`."""
         return None
 
     def report(self, rows: Rows, folder: Path) -> None:
-        """Write per-sample results into the run folder. Only rank 0 is asked."""
+        """Write per-sample results into the run folder, on the same terms as `panel`."""
 
     def advice(self) -> str | None:
         """Something that the user should know before this run starts."""
         return None
 
+    def predict_batch(self, batch: Batch) -> Any:
+        """What `trainer.predict` returns for one batch, which may be the user's own and have no labels."""
+        return self.net(batch["image"])
+
     def predict_to(self, inputs: list[str], output: Path) -> None:
-        """Serve `project.predict`. Keyword-only arguments become flags, with `name: text` docstring lines as help."""
+        """Serve `project.predict`. Keyword-only arguments become flags, with `name: text` docstring lines as help.
+
+        With `**options`, so do the arguments of the task's `predict` method.
+        """
         raise UserError(f"A {self.name} checkpoint cannot predict.")
 
     @classmethod
@@ -143,23 +228,106 @@ class Task(LoopModule):
 
     # What it can use.
 
+    @property
+    def settings(self) -> Any:
+        """The constructor's arguments as attributes: `hparams`, and objects such as modules, which those leave out."""
+        return type(self.hparams)({**self.hparams, **self._objects})  # type: ignore[call-arg]
+
+    @property
+    def lr(self) -> float:
+        """The peak learning rate, under the name that Lightning's learning rate finder sets."""
+        return self.optimizer_settings.lr
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        self.optimizer_settings.lr = float(value)
+        self.hparams["optimizer"] = (self.hparams.get("optimizer") or {}) | {"lr": float(value)}
+
+    @property
+    def total_steps(self) -> int:
+        return self._run_length.total_steps
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self._run_length.steps_per_epoch
+
+    @property
+    def split_name(self) -> str:
+        """The prefix of the scores."""
+        return self._datamodule.split if self._datamodule else "test" if self.trainer.testing else "val"
+
+    @property
+    def compiles(self) -> bool:
+        return self.compiler.mode is not None
+
+    def fast(self, function: F) -> F:
+        """`function`, compiled if this run compiles and is training. Pass the same method or module every time."""
+        return self.compiler(function) if self.training else function  # type: ignore[return-value]
+
+    def inference_precision(self) -> AbstractContextManager[Any]:
+        """The precision of scoring and predicting: float32 on a CPU, and on CUDA the trainer's or the fastest."""
+        trainer = lightning_internals.attached_trainer(self)
+        if self.device.type == "cuda" and trainer is not None and self.predict_precision == "auto":
+            return trainer.precision_plugin.forward_context()
+        return autocast(self.device, self.predict_precision)
+
+    @contextmanager
+    def predicting(self) -> Iterator[None]:
+        """Evaluation mode at inference precision and without gradients; afterwards each layer is as it was."""
+        if not hasattr(self, "net"):
+            raise UserError("This model has no weights yet. Fit it, or open a checkpoint with project.load.")
+        modes = {module: module.training for module in self.modules()}
+        self.eval()
+        try:
+            with torch.no_grad(), self.inference_precision():
+                yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+
+    def batches_of(self, samples: Samples) -> Iterator[Batch]:
+        """This rank's share of `samples`, outside Lightning's loops. The run can be stopped between batches."""
+        loader = self.data.ordered(samples)
+        for batch in loader:
+            yield batch
+            for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+                if hasattr(callback, "stop_if_asked"):
+                    callback.stop_if_asked(self.trainer, self)
+        loader.close()
+
+    def check_losses(self) -> None:
+        """Bring `loss_log.means` up to date, and stop a run that has diverged. This waits for the device."""
+        self.loss_log.reduce(self.trainer)
+        # The learning rate finder, which never begins training, diverges on purpose.
+        if self._began and not math.isfinite(loss := self.loss_log.means.get("loss", 0)):
+            raise Diverged(f"The loss became {loss}", self.global_step)
+
+    # Building the network.
+
     def create(self, facts: Facts, pretrained: bool = False) -> Self:
         """Build the network for known `facts`."""
-        self.facts = plain(facts)
-        self.net = self.build(pretrained).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.facts = to_builtin(facts)
+        self.net = set_memory_format(self.build(pretrained)).train(self.training)
         return self
 
-    def prepare(self, data: DataModule) -> None:
-        """Build the network for `data`, unless it is built, and tell `data` the facts."""
-        self.data = data
+    def prepare(self, data: DataModule | UserBatches, training: bool = True) -> None:
+        """Build the network for `data`. One that is built takes on the facts of other data that it is to train on."""
+        is_new = data is not self._datamodule
+        if isinstance(data, DataModule):
+            self._datamodule = data
+            data.setup("fit" if training else "validate")
+            if isinstance(samples := data.training or data.validation, DatasetSamples):
+                data = UserBatches(data.unsharded(samples), self.batch_keys, samples.dataset)
+        self.data = data if isinstance(data, DataModule) else None
+        derive = self.derive_from_batches if self.data is None else self.derive
         if not hasattr(self, "net"):
-            source = None if self.weights in (None, "pretrained") else read_checkpoint(self.weights or "")
-            same = source is not None and source[ENTRY]["task"] == self.name
-            facts = self.derive(data, source[ENTRY]["facts"] if source and same else None)
-            self.create(facts, self.weights == "pretrained")
-            if source:
-                self.start_from(source, same)
-        data.adopt(self.facts)
+            self._initialise(lambda inherited: derive(data, inherited))  # type: ignore[arg-type]
+        elif training and is_new:
+            self._adapt(to_builtin(derive(data, self.facts)))  # type: ignore[arg-type]
+
+    def read_weights(self) -> dict[str, Any] | None:
+        """The checkpoint that `weights` names, if it names one."""
+        return None if self.weights in (None, "pretrained") else read_checkpoint(self.weights or "")
 
     def save(self, path: PathLike) -> None:
         """Write a checkpoint with all that predicting and warm starts need, but no optimiser."""
@@ -167,56 +335,219 @@ class Task(LoopModule):
         self.on_save_checkpoint(checkpoint)
         write_checkpoint(checkpoint, path)
 
+    def _initialise(self, derive: Callable[[Facts | None], Facts]) -> None:
+        source = self.read_weights()
+        same_task = source is not None and source[ENTRY]["task"] == self.name
+        self.create(derive(source[ENTRY]["facts"] if source and same_task else None), self.weights == "pretrained")
+        if source:
+            self.start_from(source | {"name": self.weights}, same_task)
+
+    def _adapt(self, facts: Facts) -> None:
+        if self.network_suits(facts):
+            self.facts = facts
+            return
+        source = {"state_dict": uncompiled(self.state_dict()), ENTRY: {"facts": self.facts}, "name": "the model"}
+        fixed = uncompiled({name: None for name, p in self.net.named_parameters() if not p.requires_grad})
+        self.create(facts).start_from(source, same_task=True)
+        for name, parameter in self.net.named_parameters():
+            parameter.requires_grad_(parameter.requires_grad and name not in fixed)
+
+    # What `TaskDriver` calls before the other callbacks.
+
+    def connect_data(self, stage: str) -> None:
+        trainer, training = self.trainer, stage == "fit"
+        provider = lightning_internals.data_provider(trainer)
+        if isinstance(provider, Loader) and isinstance(provider.owner, DataModule):
+            provider = provider.owner.attached_to(trainer)
+        if isinstance(provider, DataModule):
+            self.prepare(provider.for_testing() if stage in ("test", "predict") else provider, training)
+        elif training or not hasattr(self, "net"):
+            loader, self._datamodule = lightning_internals.request_loader(trainer), None
+            loader = loader[0] if isinstance(loader, list) and hasattr(loader[0], "dataset") else loader
+            self.prepare(UserBatches(loader, self.batch_keys, getattr(loader, "dataset", None)), training)
+        else:
+            self._datamodule = self.data = None
+        lightning_internals.replace_torch_layer_sync(trainer, SyncNorms())
+        self._run_length, self._began = RunLength(trainer), False
+        if training:
+            self.position, self.loss_log = Position(), LossLog()
+            self.trained_on = self._datamodule and self._datamodule.description()
+
+    def begin_training(self) -> None:
+        trainer, data = self.trainer, self._datamodule
+        if len(set(from_all_ranks((self.position.step, data and len(data.training))))) > 1:
+            raise SharedError(
+                "The ranks found different checkpoints or data. All nodes must share run.dir and the data."
+            )
+        if trainer.optimizers == [self._optimizer] and not trainer.lr_scheduler_configs:
+            if self.schedule.needs_total and not self._run_length.is_limited:
+                raise SharedError(
+                    "The schedule needs the run's length. Set trainer.max_steps or trainer.max_time, or max_epochs "
+                    "for data that has a length; or set schedule.name=constant and schedule.warmup_fraction=0."
+                )
+            self._run_length.update()
+            scheduler = ScheduleLR(trainer.optimizers[0], self.lr_factor, trainer.global_step)
+            trainer.lr_scheduler_configs.append(LRSchedulerConfig(scheduler, interval="step"))
+        if self.device.type == "cpu":
+            reuse_freed_memory()
+        self.compiler.start(trainer, self.total_steps)
+        if not self.training:  # as `project.load` leaves it
+            self.train()
+        self._began = True
+
+    def record_step(self) -> None:
+        if self.global_step != self.position.step:
+            self.position = Position.of(self.trainer)
+            self._run_length.update()
+            self.after_step()
+
+    def finish_scoring(self) -> None:
+        scorers, self._scorers = self._scorers, {}
+        if not scorers or self.trainer.sanity_checking:
+            return
+        self.scores = {}
+        for number, scorer in sorted(scorers.items(), reverse=True):  # the first loader's results are the ones kept
+            self.rows, self.metric_results = scorer.rows(), scorer.compute()
+            scalars = {name: value for name, value in self.metric_results.items() if np.prod(np.shape(value)) == 1}
+            prefix, scores = self.split_name + (f"_{number}" if number else ""), scalars | self.score(self.rows)
+            scores = {name: scores[name] for name in (self.monitor[0], self.baseline) if name in scores} | scores
+            self.scores = {f"{prefix}/{name}": float(value) for name, value in scores.items()} | self.scores
+        self.position.validated = self.trainer.state.fn == "fit" and self.position.is_current(self.trainer)
+        self.log_dict(self.scores, sync_dist=True)
+
     # Lightning's hooks.
 
+    def configure_callbacks(self) -> Sequence[Callback] | Callback:
+        TaskDriver.install(self.trainer)
+        return []
+
     def setup(self, stage: str) -> None:
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
-        if not isinstance(data, DataModule):
-            raise UserError(f"{type(self).__name__} trains on its task's data module: trainer.fit(model, data).")
-        self.prepare(data)
-        if type(getattr(self.trainer.strategy, "_layer_sync", None)) is TorchSyncBatchNorm:
-            self.trainer.strategy._layer_sync = SyncNorms()  # type: ignore[attr-defined]
-        if stage == "fit":
-            self.position = Position()
-            self.trained_on = {"class": class_path(type(data)), "arguments": data.arguments, "size": len(data.training)}
+        if not any(isinstance(callback, TaskDriver) for callback in self.trainer.callbacks):  # type: ignore[attr-defined]
+            TaskDriver.install(self.trainer)  # a subclass has a `configure_callbacks` of its own
+            self.connect_data(stage)
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        # Forked ranks hand back only this, to a module that has never seen the data, so the facts travel with it.
-        state = super().state_dict(*args, **kwargs)
-        state._metadata[kwargs.get("prefix", "")[:-1]][ENTRY] = (self.facts, self.trained_on)
-        return state
+    def configure_optimizers(self) -> Any:
+        """The optimiser. Unless a subclass returns a scheduler with it, it gets `ScheduleLR` when training begins."""
+        # With float16, Lightning must unscale the gradients itself before they are clipped.
+        fused = self.device.type in ("cpu", "cuda") and self.trainer.precision != "16-mixed"
+        added = [child for child in self.children() if child is not self.net]  # by a subclass
+        self._optimizer = self.optimizer_settings.create([*self.parameter_groups(), ParameterGroup(added)], fused)
+        return self._optimizer
 
-    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        if not hasattr(self, "net"):
-            facts, self.trained_on = state_dict._metadata[""][ENTRY]
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if self._datamodule:
+            seed = seeding.mix(self._datamodule.seed, self.current_epoch, batch_idx, self.global_rank, "step")
+            torch.default_generator.manual_seed(seed)
+            if self.device.type == "cuda":
+                torch.cuda.default_generators[self.device.index].manual_seed(seed)
+
+    def training_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
+        losses = self.losses(self.as_batch(batch))
+        self.loss_log.add(losses)
+        return losses["loss"]
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._last_lr = optimizer.param_groups[0]["lr"]
+        for parameter in self.frozen():
+            parameter.grad = None
+
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        if gradient_clip_val:
+            clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm == "value")
+
+    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
+        with self.compiler.step():
+            optimizer.step(closure=optimizer_closure)
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        step, every = self.global_step, self.trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if self.position.is_current(self.trainer) and ((every and step % every == 0) or step == self.total_steps):
+            self.check_losses()
+            self.log_dict({f"train/{name}": value for name, value in self.loss_log.means.items()}, prog_bar=True)
+            self.log("train/lr", self._last_lr)
+
+    def on_validation_start(self) -> None:
+        self.check_losses()
+        self._scorers = {}
+        broadcast_buffers(self)  # scores must describe the checkpoint, which has rank 0's running statistics
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        if dataloader_idx not in self._scorers or not batch_idx:
+            added = deepcopy(self.metrics) if dataloader_idx else self.metrics
+            self._scorers[dataloader_idx] = Scorer(lambda: {**self.configure_metrics(), **added}, self.device)
+        loaders = self.trainer.test_dataloaders if self.trainer.testing else self.trainer.val_dataloaders
+        loader = loaders[dataloader_idx] if isinstance(loaders, list | tuple) and self._datamodule is None else loaders
+        self.measure_into(self._scorers[dataloader_idx], batch, loader)
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        Task.validation_step(self, batch, batch_idx, dataloader_idx)
+
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
+        with self.inference_precision():
+            return self.predict_batch(named_parts(batch, self.batch_keys))
+
+    def as_batch(self, batch: Any) -> Batch:
+        """Any loader's batch in the form that `losses` and `measure` take."""
+        if self.data is not None:
+            return batch
+        return move_data_to_device(self.convert_batch(named_parts(batch, self.batch_keys)), self.device)
+
+    def measure_into(self, scorer: Scorer, batch: Any, loader: Any = None) -> None:
+        with self.inference_precision():
+            rows = self.measure(self.as_batch(batch))
+        if self._datamodule:
+            indices, repeats = batch["index"], len(batch["index"]) * batch["padding"]
+        else:
+            count = len(next(iter(rows.values())))
+            indices, repeats = sample_indices(loader, scorer.seen, count, self.global_rank, self.trainer.world_size)
+        scorer.add(rows | {"index": torch.from_numpy(indices)}, repeats)
+
+    # Saving and loading.
+
+    def get_extra_state(self) -> torch.Tensor:
+        """The facts, so that a `state_dict` is enough to build the network. As bytes, since tools expect tensors."""
+        return torch.tensor(np.frombuffer(json.dumps(self.facts).encode(), np.uint8))
+
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        facts = json.loads(state.cpu().byte().numpy().tobytes())
+        if hasattr(self, "net"):
+            self.facts = facts
+        else:
             self.create(facts)
-        return super().load_state_dict(state_dict, *args, **kwargs)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["state_dict"]._metadata[""].pop(ENTRY)
-        checkpoint["hyper_parameters"] = self.arguments
-        checkpoint[ENTRY] = {
-            "format": FORMAT,
+        checkpoint["state_dict"] = uncompiled(checkpoint["state_dict"])
+        checkpoint["hyper_parameters"] = saved = builtin_items(self.hparams)
+        trainer = lightning_internals.attached_trainer(self)
+        if trainer and trainer.state.fn == "fit" and self._run_length is None:  # forked ranks did the training
+            provider = lightning_internals.data_provider(trainer)
+            self.trained_on = provider.description() if isinstance(provider, DataModule) else None
+        checkpoint[ENTRY] = checkpoint_entry.describe_class(type(self)) | {
             "task": self.name,
-            "class": class_path(type(self)),
-            "facts": plain(self.facts),
+            "omitted": sorted({*self._objects, *self.hparams} - saved.keys()),
+            "facts": to_builtin(self.facts),
             "data": self.trained_on,
             "config": self.config,
             "position": asdict(self.position),
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        check_format(checkpoint, "The file")
+        migrate(checkpoint, "The file")
         entry = checkpoint[ENTRY]
-        if entry["task"] != self.name:
-            raise UserError(f"This is a checkpoint of {entry['task']}, not of {self.name}.")
+        checkpoint_entry.check_task(entry, self.name, self._objects)
         if not hasattr(self, "net"):
             self.create(entry["facts"])
         self.facts = entry["facts"]
         self.config, self.trained_on = self.config or entry["config"], self.trained_on or entry["data"]
-        if self._trainer is not None:
-            self.data.adopt(self.facts)
-            if self.trainer.state.fn == "fit":
+        if self._run_length is not None and self.trainer.state.fn == "fit":
+            self.position = Position(**entry["position"])
+            if self._datamodule:  # the user's own loader resumes as Lightning does it
                 checkpoint.pop("loops", None)
-                self.position = Position(**entry["position"])
                 self.position.restore(self.trainer)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Copies, such as weight averaging makes, leave the data and the running trainer behind."""
+        left_behind = dict.fromkeys(("data", "_datamodule", "_optimizer", "_run_length"))
+        return super().__getstate__() | left_behind | {"_scorers": {}, "rows": {}}

@@ -14,55 +14,54 @@ import hydra
 import torch.distributed as dist
 from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
+from pydantic import PositiveInt
 
-from project.engine.arguments import Count, checked
-from project.engine.checkpoint import AtomicIO
-from project.engine.config import Config
-from project.engine.devices import default_precision, device_type
-from project.engine.folder import RunFolder
-from project.engine.jobs import in_sweep
-from project.engine.keeper import Keeper
-from project.engine.progress import Progress
-from project.engine.recorder import Recorder
+from project.engine.arguments import constructor_defaults, constructor_parameters, validate_arguments
+from project.engine.callbacks.checkpoint import CheckpointCallback
+from project.engine.callbacks.progress import ProgressReporter
+from project.engine.callbacks.results import ResultsWriter
+from project.engine.checkpoint.files import AtomicIO
+from project.engine.configs import Config
+from project.engine.devices import SyncNorms, default_precision, device_type
+from project.engine.distributed import from_all_ranks
+from project.engine.lightning_internals import launched_ranks
+from project.engine.run_folder import RunFolder
 from project.errors import SharedError, Stopped, UserError
 from project.signals import handlers_restored, requeue
 
 _OBJECTS = ("accelerator", "strategy", "precision", "logger", "callbacks", "plugins", "profiler")
-
+# Arguments that would do nothing in a run, and what to do instead.
+_WITHOUT_EFFECT = {
+    "default_root_dir": "Use run.dir",
+    "use_distributed_sampler": "The data modules always give each device its share",
+    "reload_dataloaders_every_n_epochs": "Order and augmentation change each epoch anyway, and files are read once",
+    "model_registry": "Checkpoints are written to run.dir",
+    "barebones": "Set logger=none, trainer.enable_checkpointing=false and trainer.enable_progress_bar=false",
+}
 _TIME_TO_MEET = timedelta(hours=24)  # each node first packs the data, and some may have it packed already
 _TIME_TO_ANSWER = timedelta(minutes=30)
 _SECONDS_TO_END = 60
 
 
-class _ShortenTimeout(Callback):
-    """Once the nodes have met, one that hangs should not hold the others for a day."""
-
-    def on_fit_start(self, trainer: Trainer, task: Any) -> None:
-        if dist.group.WORLD is not None:
-            dist.group.WORLD.set_timeout(_TIME_TO_ANSWER)
-            dist.group.WORLD.get_group_store().set_timeout(_TIME_TO_ANSWER)
-
-
 @dataclass
 class RunSettings:
-    dir: str
+    dir: str | None = None
     compile: bool | Literal["auto", "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = "auto"
-    checkpoint_every: Count | None = None
-    keep_every: Count | None = None
+    checkpoint_every: PositiveInt | None = None
+    keep_every: PositiveInt | None = None
 
 
 class RunTrainer(Trainer):
-    """`fit` and `validate` hold the run folder while they work, and `fit` resumes from its last checkpoint."""
+    """`fit`, `validate` and `test` hold the run folder while they work, and `fit` resumes from its last checkpoint."""
 
     def __init__(self, config: Config, run: RunSettings) -> None:
-        self.config, self.run_settings, self.folder = config, run, RunFolder(run.dir)
+        self.config, self.run_settings, self.folder = config, run, RunFolder(run.dir or ".")
         self.earlier_messages: list[logging.LogRecord] = []
+        self._io = AtomicIO()
         try:
-            super().__init__(**self._arguments(hydra.utils.instantiate(config["trainer"], _convert_="all"), run))
-        except (MisconfigurationException, ValueError, TypeError, hydra.errors.InstantiationException) as error:
+            super().__init__(**self._arguments(instantiate(config["trainer"], "trainer")))
+        except (MisconfigurationException, ValueError, TypeError) as error:
             raise UserError(f"A trainer.* setting does not fit: {error}") from error
 
     def fit(self, *args: Any, **kwargs: Any) -> None:
@@ -71,7 +70,7 @@ class RunTrainer(Trainer):
                 kwargs.setdefault("ckpt_path", self.folder.last if self.folder.last.exists() else None)
                 super().fit(*args, **kwargs)
         except Stopped as stop:
-            if self.is_global_zero and not in_sweep():
+            if self.is_global_zero:
                 requeue(stop.signal)
             raise
 
@@ -79,30 +78,58 @@ class RunTrainer(Trainer):
         with self._holding_folder():
             return super().validate(*args, **kwargs)
 
-    def _arguments(self, given: dict[str, Any], run: RunSettings) -> dict[str, Any]:
-        plain = {key: value for key, value in given.items() if value != "auto" and key not in _OBJECTS}
-        checked(Trainer.__init__, plain, "trainer")
-        device = device_type(given["accelerator"])
-        automatic = {
-            "precision": default_precision(device),
-            "sync_batchnorm": False,  # until the device count is known
-            "benchmark": device == "cuda" and not given["deterministic"],
-            "logger": TensorBoardLogger(self.folder.path, "tensorboard", "", default_hp_metric=False),
-        }
-        arguments = given | {key: value for key, value in automatic.items() if given[key] == "auto"}
+    def test(self, *args: Any, **kwargs: Any) -> Any:
+        with self._holding_folder():
+            return super().test(*args, **kwargs)
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """As Lightning's, but where the file cannot be written, all ranks raise."""
+        super().save_checkpoint(*args, **kwargs)
+        if failure := from_all_ranks(self._io.failure)[0]:
+            raise SharedError(failure)
+
+    def _arguments(self, given: Config) -> Config:
+        defaults = constructor_defaults(Trainer)
+        for key, cure in _WITHOUT_EFFECT.items():
+            if given[key] != defaults[key]:
+                raise UserError(f"trainer.{key} has no effect here. {cure}.")
+        simple = {key: value for key, value in given.items() if value != "auto" and key not in _OBJECTS}
+        validate_arguments(constructor_parameters(Trainer), simple, "trainer.")
+        device, arguments = device_type(given["accelerator"]), dict(given)
+        if given["precision"] == "auto":
+            arguments["precision"] = default_precision(device)
+        if given["benchmark"] == "auto":
+            arguments["benchmark"] = device == "cuda" and not given["deterministic"]
+        if given["logger"] in ("auto", True, None):
+            arguments["logger"] = self._logger()
+        plugins = [self._io, *_listed(given["plugins"])]
+        if given["sync_batchnorm"]:
+            plugins.append(SyncNorms(only_small_batches=given["sync_batchnorm"] == "auto"))
+        callbacks = [*_listed(given["callbacks"]), *instantiate(self.config["callbacks"], "callbacks").values()]
         if given["strategy"] in ("auto", "ddp") and given["num_nodes"] > 1:
             arguments["strategy"] = DDPStrategy(timeout=_TIME_TO_MEET)
-            given["callbacks"] = [_ShortenTimeout(), *_listed(given["callbacks"])]
-        progress = Progress(given["enable_progress_bar"])
-        saves = given["enable_checkpointing"] and not given["fast_dev_run"]
-        keeper = Keeper(self.folder, saves, run.checkpoint_every, run.keep_every)
+            callbacks.append(_ShortenTimeout())
+        run, progress = self.run_settings, ProgressReporter(given["enable_progress_bar"] is not False)
+        saves = given["enable_checkpointing"] is not False and not given["fast_dev_run"]
+        checkpoints = CheckpointCallback(self.folder, saves, run.checkpoint_every, run.keep_every)
         return arguments | {
-            "callbacks": [progress, Recorder(self.folder, progress), *_listed(given["callbacks"]), keeper],
-            "plugins": [AtomicIO(), *_listed(given["plugins"])],
-            "default_root_dir": given["default_root_dir"] or self.folder.path,
+            "callbacks": [progress, ResultsWriter(self.folder, progress), *callbacks, checkpoints],
+            "plugins": plugins,
+            "sync_batchnorm": False,  # the plugin does it
+            "default_root_dir": self.folder.path,
             "enable_progress_bar": False,
             "enable_checkpointing": True,
         }
+
+    def _logger(self) -> Any:
+        if not (settings := self.config["logger"]):
+            return False
+        if isinstance(settings, dict) and settings.get("save_dir", "") is None:
+            try:
+                return instantiate(settings | {"_partial_": True}, "logger")(save_dir=str(self.folder.path))
+            except ModuleNotFoundError as error:
+                raise UserError(f"This logger is not installed: {error}") from error
+        return instantiate(settings, "logger")
 
     @contextmanager
     def _holding_folder(self) -> Iterator[None]:
@@ -121,13 +148,29 @@ class RunTrainer(Trainer):
             leaving = threading.Thread(target=dist.destroy_process_group, daemon=True)
             leaving.start()
             leaving.join(_SECONDS_TO_END)
-        launcher = self.strategy.launcher
-        for process in launcher.procs if isinstance(launcher, _SubprocessScriptLauncher) else ():
+        for process in launched_ranks(self):
             try:
                 process.wait(max(0, deadline - time.monotonic()))
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
+
+
+class _ShortenTimeout(Callback):
+    """Once the nodes have met, one that hangs should not hold the others for a day."""
+
+    def on_fit_start(self, trainer: Trainer, task: Any) -> None:
+        if dist.group.WORLD is not None:
+            dist.group.WORLD.set_timeout(_TIME_TO_ANSWER)
+            dist.group.WORLD.get_group_store().set_timeout(_TIME_TO_ANSWER)
+
+
+def instantiate(settings: Config, section: str) -> Any:
+    """Build the objects that `settings` describe with `_target_`."""
+    try:
+        return hydra.utils.instantiate(settings, _convert_="all")
+    except hydra.errors.InstantiationException as error:
+        raise UserError(f"A {section}.* setting does not fit: {error}") from error
 
 
 def _listed(value: Any) -> list[Any]:

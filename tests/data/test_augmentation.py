@@ -9,9 +9,10 @@ import torchvision.transforms.v2 as transforms
 import torchvision.transforms.v2.functional as reference
 from scipy.stats import ks_2samp
 
-from project.data import colour, windows
-from project.data.kernels import per_image
-from project.data.resample import crop, tap_counts
+from project.data import windows
+from project.data.transforms import colour
+from project.data.transforms.kernels import per_image
+from project.data.transforms.resample import crop, tap_counts
 
 SIZES = [(37, 53), (120, 90), (16, 16), (9, 70), (1, 1), (300, 260)]
 

@@ -9,13 +9,15 @@ import pytest
 import torch
 from PIL import Image
 
-from project.data import crops, gpu_jpeg, windows
-from project.data.crops import Crops
+from project.data import windows
+from project.data.formats import gpu_jpeg
 from project.data.loader import Loader
-from project.data.pack import Pack
-from project.data.packing import Source
 from project.data.samples import Request, Samples
 from project.data.scan import scan
+from project.data.store.pack import Pack
+from project.data.store.packing import Source
+from project.data.transforms import crops
+from project.data.transforms.crops import Crops
 from tests.support import forget_compiled, photo, write_photos
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -227,6 +229,7 @@ def test_generated_kernel_serves_any_batch(root, monkeypatch, messages):
     forget_compiled()
 
 
+@pytest.mark.gpu
 @cuda
 @pytest.mark.parametrize("memory", [0, 1e9])
 def test_gpu_and_cpu_agree_to_a_few_grey_levels(root, memory):
@@ -235,6 +238,7 @@ def test_gpu_and_cpu_agree_to_a_few_grey_levels(root, memory):
     assert (found - views(root)[0]).abs().float().mean() < 3
 
 
+@pytest.mark.gpu
 @cuda
 def test_gpu_batches_loaded_ahead_equal_those_loaded_in_turn(root):
     samples, device = Cropped(Pack.of(scan(root)), 0.7), torch.device("cuda:0")

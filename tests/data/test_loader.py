@@ -12,9 +12,9 @@ import pytest
 import torch
 from lightning import LightningModule, Trainer
 
-from project.data.loader import DEVICE_WORK, Loader
+from project.data.loader import Loader
 from project.data.samples import Deferred, Request, Samples, training_batches
-from project.data.streams import SharedLock
+from project.data.streams import DEVICE_WORK, SharedLock
 from project.data.threads import start_map, stream_map
 from project.engine.datamodule import DataModule
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from project.data import cache, packing
 from project.data.decode import read_image
-from project.data.pack import Pack
 from project.data.scan import scan, scan_images
+from project.data.store import cache, packing
+from project.data.store.pack import Pack
 from project.errors import UserError
 from project.files import RUN_MARKER
 from tests.support import Forked, write_photos

@@ -4,9 +4,9 @@ import torch
 
 from project.data import seeding
 from project.data.loader import Loader
-from project.data.pipelines import Pipeline, describe
 from project.data.samples import Request, Samples, stack, training_batches, validation_batches
 from project.data.scenes import make_scene
+from project.data.transforms.pipelines import Pipeline, describe
 from project.errors import UserError
 from tests.support import photo
 

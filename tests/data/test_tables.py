@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from project.data.tables import read_table, write_table
+from project.data.formats.tables import read_table, write_table
 from project.errors import UserError
 
 COLUMNS = {"path": ["path", "file name"], "label": ["label"], "split": ["split"]}

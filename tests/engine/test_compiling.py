@@ -8,7 +8,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 
 from project import compiling
-from project.engine.compiling import Compiler
+from project.engine.compile import Compiler
 from tests.support import Forked, forget_compiled, launch, run, run_on, weights
 from tests.workloads import TINY
 

@@ -5,14 +5,17 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from lightning import Trainer
 
 import project
-from project.engine.arguments import checked, locate, plain
-from project.engine.config import CONF, compose, task_targets
+from project.cli.config import compose
+from project.engine.arguments import construct, locate, to_builtin
+from project.engine.configs import CONF, task_targets
 from project.engine.datamodule import DataModule
-from project.engine.optimizer import OptimizerSettings
-from project.engine.schedule import Schedule
+from project.engine.optim.optimizer import OptimizerSettings
+from project.engine.optim.schedule import Schedule
 from project.engine.task import Task
 from project.errors import UserError
 from tests.support import metrics, run, write_photos
@@ -23,15 +26,17 @@ RECIPES = sorted(str(path.relative_to(CONF / "recipe").with_suffix("")) for path
 
 
 @pytest.mark.parametrize("task", task_targets())
-def test_yaml_has_every_key_with_pythons_default(task):
+def test_the_command_line_has_every_key_with_pythons_default(task):
     config = compose("train", [f"task={task}", "data.root=here"])
     model = locate(config["model"].pop("_target_"), Task)()
     data = locate(config["data"].pop("_target_"), DataModule)("here")
     assert model.name == task
-    assert config["model"] | {"optimizer": None, "schedule": None} == model.arguments
+    assert config["model"] | {"optimizer": None, "schedule": None} == model.hparams
     assert config["data"] == data.arguments | {"root": "here"}
-    assert config["optimizer"] == plain(asdict(model.optimizer_settings))
-    assert config["schedule"] == plain(asdict(model.schedule))
+    assert config["optimizer"] == to_builtin(asdict(model.optimizer_settings))
+    assert config["schedule"] == to_builtin(asdict(model.schedule))
+    written = yaml.safe_load((CONF / f"task/{task}.yaml").read_text())
+    assert written.keys() == {"model", "data", "trainer"} and {*written["model"], *written["data"]} == {"_target_"}
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -39,9 +44,37 @@ def test_recipe_composes_into_valid_settings(recipe):
     config = compose("train", [f"recipe={recipe}", "data.root=here"])
     assert config["task"] == recipe.partition("/")[0]
     for section, base in (("model", Task), ("data", DataModule)):
-        assert checked(locate(config[section].pop("_target_"), base).__init__, config[section], section)
-    assert checked(OptimizerSettings.__init__, config["optimizer"], "optimizer")
-    assert checked(Schedule.__init__, config["schedule"], "schedule")
+        assert construct(locate(config[section].pop("_target_"), base), config[section], section)
+    assert construct(OptimizerSettings, config["optimizer"], "optimizer")
+    assert construct(Schedule, config["schedule"], "schedule")
+
+
+def test_the_config_is_composed_once(monkeypatch):
+    loaded, load = [], ConfigLoaderImpl._load_configuration_impl
+
+    def counted(self, config_name, *args, **kwargs):
+        loaded.append(config_name)
+        return load(self, config_name, *args, **kwargs)
+
+    monkeypatch.setattr(ConfigLoaderImpl, "_load_configuration_impl", counted)
+    monkeypatch.setattr("hydra.compose", lambda *args, **kwargs: pytest.fail("composed again"))
+    run("train", *SIMCLR, "trainer.max_steps=1").succeeded()
+    assert set(loaded) == {"train"}
+
+
+def test_help_lists_a_tasks_settings_and_their_meanings():
+    text = run("train", "task=imagenet", "data.root=.", "--help").succeeded().text
+    assert "smoothing: 0.1" in text and "mixup, cutmix: their alphas" in text
+    assert yaml.safe_load(run("train", *SIMCLR, "--cfg", "job").succeeded().text) == compose("train", SIMCLR)
+
+
+def test_a_recipe_can_refer_to_a_default():
+    assert (
+        compose("train", ["task=simclr", "data.root=x", "data.val_batch_size=${data.batch_size}"])["data"][
+            "val_batch_size"
+        ]
+        == 256
+    )
 
 
 def test_no_trainer_argument_needs_a_plus():
@@ -62,7 +95,9 @@ def test_choosing_an_optimiser_brings_its_own_rate():
     assert compose("train", ["task=simclr", "data.root=x", "optimizer=adamw"])["optimizer"]["lr"] == 0.001
 
 
-@pytest.mark.parametrize("path", ["a b/é,x", "2024", "[old]/a=b", "it's (1)", 'say "x"', "back\\slash\\", "true"])
+@pytest.mark.parametrize(
+    "path", ["a b/é,x", "2024", "[old]/a=b", "it's (1)", 'say "x"', "back\\slash\\", "true", "${x}", "a\\${seed}"]
+)
 def test_paths_are_not_read_as_syntax(path):
     config = compose("train", ["task=simclr", f"data.root={path}", f"run.dir={path}", f"model.weights={path}"])
     assert config["data"]["root"] == config["run"]["dir"] == config["model"]["weights"] == path
@@ -76,13 +111,19 @@ def test_paths_are_not_read_as_syntax(path):
         (["recipe=simclr/demos"], ["simclr/demo"]),
         (["recipe=simclr/original"], ["data.root"]),
         (["task=imagenet", "recipe=simclr/demo"], ["recipe=simclr/demo", "task=imagenet"]),
-        ([*SIMCLR, "data.batchsize=4"], ["data.batchsize", "Did you mean data.batch_size"]),
+        ([*SIMCLR, "data.batchsize=4"], ["data.batchsize", "Did you mean batch_size"]),
         ([*SIMCLR, "lr=4"], ["Did you mean optimizer.lr"]),
         ([*SIMCLR, "+model.temprature=4"], ["Did you mean temperature"]),
         ([*SIMCLR, "data.batch_size=0"], ["data.batch_size=0"]),
         ([*SIMCLR, "optimizer.name=adamm"], ["optimizer.name", "adamw"]),
         ([*SIMCLR, "optimizer.lr=0.1,0.2"], ["--multirun"]),
         ([*SIMCLR, "trainer.max_epochs=many"], ["trainer.max_epochs"]),
+        ([*SIMCLR, "trainer.max_epoch=3"], ["trainer.max_epoch", "Did you mean max_epochs"]),
+        ([*SIMCLR, "run.dri=x"], ["run.dri", "Did you mean dir"]),
+        *(
+            ([*SIMCLR, f"trainer.{setting}"], [setting.partition("=")[0], "no effect"])
+            for setting in ("default_root_dir=x", "use_distributed_sampler=false", "limit_predict_batches=1")
+        ),
         ([*SIMCLR, "trainer.precision=17"], ["Precision"]),
         ([*SIMCLR, "trainer.devices=5"], ["data.batch_size=12", "5 devices", "10 or 15"]),
         ([*SIMCLR, "data.root=emtpy"], ["emtpy", "does not exist", "Did you mean empty"]),

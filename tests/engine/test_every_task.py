@@ -71,7 +71,7 @@ def test_a_step_stays_on_its_device_and_reads_nothing_back(task, monkeypatch):
 def stock_fit(task, **settings):
     """Fit fresh copies of the task's module and data module, made from plain arguments, with a stock Trainer."""
     built, feed, _ = project.build(*TINY[task])
-    model, data = type(built)(**built.arguments), type(feed)(**feed.arguments)
+    model, data = type(built)(**built.hparams), type(feed)(**feed.arguments)
     trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", enable_progress_bar=False, **settings)
     trainer.fit(model, data)
     return model, trainer
@@ -94,7 +94,7 @@ def test_stock_trainer_resumes_and_reloads():
     checkpoint = trainer.checkpoint_callback.best_model_path
     torch.testing.assert_close(type(model).load_from_checkpoint(checkpoint).state_dict(), model.state_dict())
     longer = lightning.Trainer(max_epochs=2, enable_progress_bar=False)
-    longer.fit(type(model)(**model.arguments), model.data, ckpt_path=checkpoint)
+    longer.fit(type(model)(**model.hparams), model.data, ckpt_path=checkpoint)
     assert longer.global_step == 2 * trainer.global_step
 
 

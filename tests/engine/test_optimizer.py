@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch import nn
 
-from project.engine.lars import LARS
-from project.engine.optimizer import Group, OptimizerSettings, clip_gradients
-from project.engine.schedule import Schedule
+from project.engine.optim.lars import LARS
+from project.engine.optim.optimizer import OptimizerSettings, ParameterGroup, clip_gradients
+from project.engine.optim.schedule import Schedule
 from tests.support import reference
 
 CASES = reference("simclr_imagenet")["cases"]
@@ -21,7 +21,7 @@ def test_lars_reference(case):
         trust=hyper.get("trust_coefficient") or hyper["eta"],
         nesterov=hyper.get("nesterov", False),
         clip=hyper.get("clip_lr", False),
-    ).create([Group(layer)], fused=False)
+    ).create([ParameterGroup(layer)], fused=False)
     assert isinstance(optimizer, LARS)
     for rate, gradient, expected in zip(
         case["lr_per_step"], case["grads"], case["weight_after_each_step"], strict=True
@@ -53,7 +53,7 @@ def test_other_schedules():
 def test_what_decays(norms, biases, decayed):
     net = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
     settings = OptimizerSettings(weight_decay=0.1, decay_norms=norms, decay_biases=biases)
-    groups = settings.create([Group(net)], fused=False).param_groups
+    groups = settings.create([ParameterGroup(net)], fused=False).param_groups
     assert sum(len(group["params"]) for group in groups if group["weight_decay"]) == decayed
     assert sum(len(group["params"]) for group in groups) == 4
 
@@ -64,7 +64,7 @@ def test_fused_steps_are_the_plain_ones(name):
     for fused in (False, True):
         torch.manual_seed(0)
         net = nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
-        optimizer = OptimizerSettings(name, 0.1, 0.01).create([Group(net)], fused)
+        optimizer = OptimizerSettings(name, 0.1, 0.01).create([ParameterGroup(net)], fused)
         for _ in range(3):
             optimizer.zero_grad()
             net(torch.randn(2, 3, 5, 5)).square().mean().backward()
@@ -76,5 +76,7 @@ def test_fused_steps_are_the_plain_ones(name):
 def test_clip_sets_do_not_affect_each_other():
     small, large = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)
     small.weight.grad, large.weight.grad = torch.full((1, 1), 0.5), torch.full((1, 1), 100.0)
-    clip_gradients(OptimizerSettings().create([Group(small), Group(large, clip_set="b")], False), 1.0, False)
+    clip_gradients(
+        OptimizerSettings().create([ParameterGroup(small), ParameterGroup(large, clip_set="b")], False), 1.0, False
+    )
     assert [small.weight.grad.item(), large.weight.grad.item()] == pytest.approx([0.5, 1.0])

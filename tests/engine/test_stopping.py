@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 import project
-from project.engine.config import compose
-from project.engine.folder import RunFolder
+from project.cli.config import compose
+from project.engine.run_folder import RunFolder
 from tests.engine.interrupt import at
 from tests.support import Forked, run, weights
 from tests.workloads import TINY

@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from project.data.tables import column_key, read_table, read_text
-from project.errors import UserError, some
+from project.data.formats.tables import column_key, read_table, read_text
+from project.errors import UserError, format_list
 from project.files import PathLike
 from project.tasks.grounding.words import tidy
 
@@ -45,7 +45,9 @@ def find_table(root: Path, name: PathLike | None) -> Path:
     if len(named) == 1:
         return named[0]
     if tables:
-        raise UserError(f"{root} has {some(path.name for path in named or tables)}. Choose one with data.file=NAME.")
+        raise UserError(
+            f"{root} has {format_list(path.name for path in named or tables)}. Choose one with data.file=NAME."
+        )
     raise UserError(
         f"{root} has no annotations.jsonl or annotations.csv. Add one with the columns image, phrase and bbox, or "
         "name a published set, as in data.dataset=refcoco."
@@ -74,7 +76,7 @@ def read_rows(
             raise UserError(f"{place} is not a JSON object. Write one object a line.")
         row = {wanted[key]: value for name, value in record.items() if (key := column_key(name)) in wanted}
         if missing := [name for column, name in columns.items() if column not in row and column not in optional]:
-            raise UserError(f"{place} has no {' or '.join(missing)}. It has: {some(record, 10)}. {_RENAMING}")
+            raise UserError(f"{place} has no {' or '.join(missing)}. It has: {format_list(record, 10)}. {_RENAMING}")
         rows.append((place, row))
     if not rows:
         raise UserError(f"{path} has no rows.")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from project.engine.weights import Tensors, under
+from project.engine.checkpoint.weights import Tensors, strip_prefix
 from project.errors import UserError
 from project.tasks.grounding.anchors import PUBLISHED
 from project.tasks.grounding.darknet import YOLOv3
@@ -81,7 +81,7 @@ def published_text(source: Path, tensors: Tensors, vocabulary: Path | None) -> d
     """The facts of a checkpoint's text encoder."""
     if (table := tensors.get("lang_encoder.embedding.weight")) is not None:
         return {"name": "lstm", "vocabulary": read_corpus(vocabulary, len(table))}
-    if under(tensors, "lang_encoder.model."):
+    if strip_prefix(tensors, "lang_encoder.model."):
         return describe_transformer(str(vocabulary or _BERT)) | {"name": _BERT}
     raise UserError(f"{source} is not a checkpoint of LBYL-Net. Check the file and the task.")
 

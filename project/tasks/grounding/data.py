@@ -9,16 +9,17 @@ from typing import Annotated, Any
 import numpy as np
 import pydantic
 from PIL import Image
+from pydantic import NonNegativeFloat, PositiveInt
 
 from project.data import seeding
 from project.data.folders import split_names
-from project.data.pack import MOST_UNREADABLE, Pack
-from project.data.packing import Source
 from project.data.scan import existing_folder, listed
 from project.data.scenes import demo_folder, make_scene
-from project.engine.arguments import Amount, Count, Share
+from project.data.store.pack import MOST_UNREADABLE, Pack
+from project.data.store.packing import Source
+from project.engine.arguments import Fraction
 from project.engine.datamodule import DataModule
-from project.errors import UserError, some
+from project.errors import UserError, format_list
 from project.files import PathLike, write_json_lines
 from project.tasks.grounding.anchors import STRIDES
 from project.tasks.grounding.annotations import BoxFormat, Expression, find_table, read_annotations
@@ -52,8 +53,8 @@ class GroundingData(DataModule):
 
     of_root = ("file", "image_folder")
 
-    batch_size: Count = 64
-    image_size: Count = 256
+    batch_size: PositiveInt = 64
+    image_size: PositiveInt = 256
     dataset: Dataset | None = None
     split_by: str | None = None
     file: PathLike | None = None
@@ -63,10 +64,10 @@ class GroundingData(DataModule):
     split_column: str = "split"
     box_columns: str | tuple[str, str, str, str] | None = None
     box_format: BoxFormat | None = None
-    flip: Share | None = None
+    flip: Fraction | None = None
     warp: bool = True
-    jitter: Share = 0.4
-    lighting: Amount = 0.1
+    jitter: Fraction = 0.4
+    lighting: NonNegativeFloat = 0.1
     fill: tuple[Level, Level, Level] = (124, 116, 104)
     train_fill: tuple[Level, Level, Level] | None = None
     whole_pixels: bool = False
@@ -157,10 +158,12 @@ class GroundingData(DataModule):
         name = self.split.lower()
         scored = {"train": train, "val": val, "all": np.ones_like(train)}.get(name, labels == name)
         if name not in ("train", "val") and not scored.any():
-            present = some(filter(None, counts), 10) or "no split column"
+            present = format_list(filter(None, counts), 10) or "no split column"
             raise UserError(f"data.split={self.split}, but {path} has {present}. Choose one, or all for every row.")
         if unused := Counter(labels[~(train | val | scored)]):
-            log.info("Rows of other splits are left alone: %s", some(f"{n:,} {label}" for label, n in unused.items()))
+            log.info(
+                "Rows of other splits are left alone: %s", format_list(f"{n:,} {label}" for label, n in unused.items())
+            )
         if name == "val" and validation in (None, "test") and val.any():
             scope = "its test rows" if validation else "held-out images (data.split=all takes every row)"
             log.info("%s has no val rows, so the scores are of %s.", path.name, scope)
@@ -192,7 +195,7 @@ class GroundingData(DataModule):
         split.boxes = split.boxes.clip(0, np.tile(sides, 2))
         if not wrong:
             return split
-        named = some((f"{place} ({fault})" for place, fault in wrong.items()), 3)
+        named = format_list((f"{place} ({fault})" for place, fault in wrong.items()), 3)
         if len(wrong) > MOST_UNREADABLE * len(split) or not (training or self.dataset):
             raise UserError(f"{len(wrong):,} boxes cannot be right, shown as xyxy: {named}. Correct or remove them.")
         fate = "skipped" if training else "scored as it is"
@@ -205,7 +208,7 @@ class GroundingData(DataModule):
             self.records["shared_images.json"] = {"images": shared}
             log.warning(
                 "%d images are in both train and %s, which flatters the scores: %s. shared_images.json lists them.",
-                *(len(shared), self.split, some(shared, 3)),
+                *(len(shared), self.split, format_list(shared, 3)),
             )
 
 

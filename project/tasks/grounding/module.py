@@ -9,17 +9,16 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 import pydantic
 import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from project.data import seeding
 from project.data.samples import Batch
-from project.engine.arguments import Amount, Count, Positive
 from project.engine.backbones import Normalise
-from project.engine.checkpoint import read_state
-from project.engine.datamodule import DataModule
-from project.engine.optimizer import Group
-from project.engine.rows import Rows
+from project.engine.checkpoint.files import read_state
+from project.engine.checkpoint.weights import load_exactly
+from project.engine.optim.optimizer import ParameterGroup
+from project.engine.scoring import Rows
 from project.engine.task import Facts, Graph, Settings, Task
-from project.engine.weights import load_exactly
 from project.errors import UserError
 from project.files import PathLike, write_json_lines
 from project.tasks.grounding import anchors as anchor_sets
@@ -35,7 +34,7 @@ from project.tasks.grounding.results import Results
 from project.tasks.grounding.text import BiLSTM, TextEncoder, Transformer, describe_transformer
 from project.tasks.grounding.words import PADDING, SPECIAL, Tokeniser, build_vocabulary
 
-AnchorList = Annotated[list[tuple[Positive, Positive]], pydantic.Field(min_length=9, max_length=9)]
+AnchorList = Annotated[list[tuple[PositiveFloat, PositiveFloat]], pydantic.Field(min_length=9, max_length=9)]
 
 
 class Grounding(Task):
@@ -68,16 +67,16 @@ class Grounding(Task):
         *,
         backbone_args: Settings = None,
         text_encoder: str = "lstm",
-        text_width: Count = 512,
-        text_lr: Amount | None = None,
+        text_width: PositiveInt = 512,
+        text_lr: NonNegativeFloat | None = None,
         freeze_text: bool = False,
         width: Annotated[int, pydantic.Field(ge=2)] = 256,
         context: ContextName | None = "p4",
         anchors: Literal["fit", "coco", "referit", "flickr"] | AnchorList = "fit",
         scale_anchors: bool = True,
-        box_weight: Amount = 5.0,
+        box_weight: NonNegativeFloat = 5.0,
         mean: tuple[float, float, float] | None = None,
-        std: tuple[Positive, Positive, Positive] | None = None,
+        std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None,
         bgr: bool = False,
         lagged_schedule: bool = False,
         score_shuffled: bool = False,
@@ -132,15 +131,17 @@ class Grounding(Task):
         normalise, anchors = Normalise.of(backbone, own.mean, own.std), anchor_sets.Anchors(self.facts["anchors"], size)
         return LBYLNet(normalise, backbone, text, anchors, own.width, own.context, self.facts["bgr"])
 
-    def prepare(self, data: DataModule) -> None:
+    def prepare(self, data: Any, training: bool = True) -> None:
         path = Path(self.weights or "").expanduser()
         if not hasattr(self, "net") and path.suffix == ".weights":
             if self.settings.backbone != "yolov3":
                 raise UserError(f"model.weights: {path} is Darknet's. Add model.backbone=yolov3.")
+            data.setup("fit" if training else "validate")
             load_darknet(self.create(self.derive(data, None)).net.backbone, path)  # type: ignore[arg-type]
             with path.open("rb") as file:
                 self.facts["darknet_sha256"] = hashlib.file_digest(file, "sha256").hexdigest()
-        super().prepare(data)
+            training = False  # its facts are those of this data already
+        super().prepare(data, training)
 
     def start_from(self, source: dict[str, Any], same_task: bool) -> None:
         tensors = dict(source["state_dict"])
@@ -161,14 +162,17 @@ class Grounding(Task):
     def forward(self, images: torch.Tensor, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return self.net(images, tokens)
 
-    def parameter_groups(self) -> list[Group]:
+    def parameter_groups(self) -> list[ParameterGroup]:
         usual = self.optimizer_settings.lr / (10 if self.tokeniser.pieces else 1)
         rest = [module for module in self.net.children() if module is not self.net.text]
-        return [Group(rest), Group(self.net.text, usual if self.settings.text_lr is None else self.settings.text_lr)]
+        return [
+            ParameterGroup(rest),
+            ParameterGroup(self.net.text, usual if self.settings.text_lr is None else self.settings.text_lr),
+        ]
 
-    def rate_factor(self, step: int) -> float:
+    def lr_factor(self, step: int) -> float:
         if not self.settings.lagged_schedule:
-            return super().rate_factor(step)
+            return super().lr_factor(step)
         epoch, epochs = step // self.steps_per_epoch - 1, math.ceil(self.total_steps / self.steps_per_epoch)
         warmup, start = self.schedule.warmup_epochs, self.schedule.warmup_start or 0.0
         if epoch < warmup and warmup:
@@ -176,7 +180,6 @@ class Grounding(Task):
         return 1.0 if epoch <= warmup + 1 else (1 + math.cos(math.pi * (epoch - warmup) / (epochs - warmup))) / 2
 
     def on_train_start(self) -> None:
-        super().on_train_start()
         if self.compiles and self.tokeniser.pieces:
             with self.predicting():  # transformers installs hooks in a model's first call, which cannot be traced
                 self.net.text(self.tokeniser(["it"]).to(self.device))
@@ -243,11 +246,11 @@ class Grounding(Task):
         output: Path,
         *,
         phrase: list[str] | None = None,
-        top_k: Count = 1,
+        top_k: PositiveInt = 1,
         draw: Path | None = None,
         image_column: str = "image",
         phrase_column: str = "phrase",
-        batch_size: Count = 32,
+        batch_size: PositiveInt = 32,
     ) -> None:
         """phrase: what to find in each image; repeat it for more, or give a .csv or .jsonl table as the input
         top_k: boxes per phrase; all but the best go under "others"

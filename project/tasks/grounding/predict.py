@@ -13,10 +13,10 @@ from torchvision.ops import nms
 
 from project.data import pictures
 from project.data.inputs import Input, find_inputs, in_batches, read_inputs
-from project.data.loader import upload
 from project.data.scan import ending
+from project.data.streams import upload
 from project.data.threads import in_chunks
-from project.errors import UserError, some
+from project.errors import UserError, format_list
 from project.files import PathLike
 from project.tasks.grounding.annotations import TABLE_ENDINGS, image_and_phrase, read_rows
 from project.tasks.grounding.drawing import COLOURS, outlined
@@ -117,7 +117,9 @@ def read_questions(
             ask(Input(str(path), path), phrase)
     asked = {phrase for question in questions.values() for phrase in question.phrases.values()}
     if unknown := sorted({word for phrase in asked for word in tokeniser.unknown(phrase)}):
-        log.warning("No training phrase had these words, so they tell the model nothing: %s", some(map(repr, unknown)))
+        log.warning(
+            "No training phrase had these words, so they tell the model nothing: %s", format_list(map(repr, unknown))
+        )
     return list(questions.values())
 
 

@@ -11,9 +11,9 @@ from typing import Any, Literal, NamedTuple
 
 import pyarrow.parquet as pq
 
-from project.data.packing import Item, Source
+from project.data.formats.tables import read_text
 from project.data.scan import listed, subfolders
-from project.data.tables import read_text
+from project.data.store.packing import Item, Source
 from project.errors import UserError
 from project.tasks.grounding.annotations import Expression
 from project.tasks.grounding.boxes import Form

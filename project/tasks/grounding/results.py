@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from project.data import pictures
-from project.engine.rows import Rows
+from project.engine.scoring import Rows
 from project.tasks.grounding.drawing import GREEN, RED, outlined
 from project.tasks.grounding.metrics import paired_iou
 from project.tasks.grounding.predict import Match

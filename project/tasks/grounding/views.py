@@ -9,10 +9,10 @@ import cv2
 import numpy as np
 import torch
 
-from project.data.kernels import per_image
-from project.data.pack import Pack
-from project.data.pipelines import Pipeline, Steps, checked
 from project.data.samples import Batch, Request, Samples
+from project.data.store.pack import Pack
+from project.data.transforms.kernels import per_image
+from project.data.transforms.pipelines import Pipeline, Steps, require_rgb
 from project.tasks.grounding import colour
 from project.tasks.grounding.letterbox import Letterbox
 from project.tasks.grounding.words import Tokeniser, mirrored
@@ -150,7 +150,7 @@ class Augmented(Samples):
             seed = request.sample_seed(index, str(attempt))
             view = self.pipeline(seed, image=image.copy(), mask=columns, bboxes=box[None])
             if len(view["bboxes"]) == 1:
-                image, box = checked(view["image"]), np.array(view["bboxes"][0], np.float64)
+                image, box = require_rgb(view["image"]), np.array(view["bboxes"][0], np.float64)
                 left, top, right, bottom = box.astype(int)
                 slopes = np.diff(view["mask"][top : bottom + 1, max(left - 1, 0) : right + 1])
                 flipped = bool(np.sign(slopes).sum() < 0)

@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from project.data.crops import Crops
 from project.data.folders import relabel
-from project.data.pipelines import Pipeline
 from project.data.scenes import pattern_classes
 from project.data.seeding import hold_out
-from project.engine.arguments import Amount, Count, Share, Whole
+from project.data.transforms.crops import Crops
+from project.data.transforms.pipelines import Pipeline
+from project.engine.arguments import Fraction
 from project.engine.datamodule import DataModule
-from project.errors import UserError, some
+from project.errors import MissingSplit, UserError, format_list
+from project.tasks.imagenet.samples import Augmentation, TrainingViews, Views
 from project.tasks.imagenet.sources import Labelled, Root
-from project.tasks.imagenet.views import Augmentation, TrainingViews, Views
 
 log = logging.getLogger(__name__)
 
@@ -43,24 +43,25 @@ class ImageNetData(DataModule):
     """
 
     of_root = ("table_file",)
+    sample_keys = ("image", "label")
 
     table_file: str | None = None
     class_file: str | None = None
-    val_size: Count | None = None
-    val_resize: Count | None = None
-    min_area: Share = 0.08
-    shift: Whole | None = None
-    flip: Share = 0.5
+    val_size: PositiveInt | None = None
+    val_resize: PositiveInt | None = None
+    min_area: Fraction = 0.08
+    shift: NonNegativeInt | None = None
+    flip: Fraction = 0.5
     policy: Literal["trivial", "rand"] | None = None
-    policy_steps: Count = 2
+    policy_steps: PositiveInt = 2
     policy_level: Annotated[int, Field(ge=0, le=30)] = 9
-    erasing: Share = 0.0
-    mixup: Amount = 0.0
-    cutmix: Amount = 0.0
-    start_size: Count | None = None
-    grow_epochs: tuple[Whole, Whole] = (0, 0)
-    pack_size: Count | None = None
-    gpu_share: Share = 0.7
+    erasing: Fraction = 0.0
+    mixup: NonNegativeFloat = 0.0
+    cutmix: NonNegativeFloat = 0.0
+    start_size: PositiveInt | None = None
+    grow_epochs: tuple[NonNegativeInt, NonNegativeInt] = (0, 0)
+    pack_size: PositiveInt | None = None
+    gpu_share: Fraction = 0.7
 
     @property
     def validation_sizes(self) -> tuple[int, int]:
@@ -80,7 +81,7 @@ class ImageNetData(DataModule):
         if scored is None:
             whole = train or source.find("train") or source.find(None)
             if whole is None or self.split not in ("val", "train", *([] if training else ["all"])):
-                raise UserError(f"{root} has no split named {self.split}. Check data.root and data.split.")
+                raise MissingSplit(f"{root} has no split named {self.split}. Check data.root and data.split.")
             train, scored = self._split(whole) if training else (None, whole)
             self._unsplit = not training
         elif training and train is None:
@@ -122,12 +123,12 @@ class ImageNetData(DataModule):
     def _check_classes(self, train: Labelled) -> None:
         if not 2 <= len(self.classes) <= MOST_CLASSES:
             raise UserError(
-                f"{train.pack.root} has {len(self.classes):,} classes ({some(self.classes)}), and training takes 2 to "
-                f"{MOST_CLASSES:,}. Check that data.root is the folder that holds the class folders."
+                f"{train.pack.root} has {len(self.classes):,} classes ({format_list(self.classes)}), and training "
+                f"takes 2 to {MOST_CLASSES:,}. Check that data.root is the folder that holds the class folders."
             )
-        log.info("%s classes: %s", f"{len(self.classes):,}", some(self.classes, 10))
+        log.info("%s classes: %s", f"{len(self.classes):,}", format_list(self.classes, 10))
         if empty := set(self.classes) - {train.names[label] for label in np.unique(train.labels)}:
-            log.warning("These classes have no training images: %s", some(sorted(empty)))
+            log.warning("These classes have no training images: %s", format_list(sorted(empty)))
 
     def _samples(self, part: Labelled, training: bool) -> tuple[Crops, np.ndarray, np.ndarray]:
         part = part.only(part.pack.usable(part.rows, training, self.problems))
@@ -135,7 +136,8 @@ class ImageNetData(DataModule):
         if (labels < 0).any():
             unknown = sorted({part.names[label] for label in part.labels[labels < 0]})
             raise UserError(
-                f"{part.pack.root} has classes that the model does not: {some(unknown)}, as in "
-                f"{part.pack.name(part.rows[labels.argmin()])}. It knows {some(self.classes)}. Rename or remove them."
+                f"{part.pack.root} has classes that the model does not: {format_list(unknown)}, as in "
+                f"{part.pack.name(part.rows[labels.argmin()])}. It knows {format_list(self.classes)}. "
+                "Rename or remove them."
             )
         return Crops(part.pack, self.gpu_share), part.rows, labels

@@ -8,8 +8,8 @@ from pathlib import Path, PurePosixPath
 from unicodedata import normalize
 
 from project.data.folders import split_names
-from project.data.tables import column_key, read_table, read_text
-from project.errors import UserError, some
+from project.data.formats.tables import column_key, read_table, read_text
+from project.errors import UserError, format_list
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def table_labels(file: Path) -> dict[str, dict[str, str]]:
             raise UserError(f"{file}, line {line}: {path} has another label or split on line {earlier[path][0]}.")
         splits.setdefault(split, {})[path] = label
     if unusual := splits.keys() - {"", *split_names("train"), *split_names("val")}:
-        log.info("%s also has these splits, which data.split can choose: %s", file, some(sorted(unusual)))
+        log.info("%s also has these splits, which data.split can choose: %s", file, format_list(sorted(unusual)))
     folders = {path: path.partition("/")[0].lower() for path in splits.get("", ())}
     if "train" in (names := set(folders.values())) and names <= {"train", *split_names("val")}:
         return {name: {path: splits[""][path] for path in folders if folders[path] == name} for name in names}

@@ -1,21 +1,34 @@
-"""Accuracy, from each image's ranked classes (N, k) and its label (N,)."""
+"""Scores of a classifier."""
 
 import torch
+from torchmetrics.classification import MulticlassStatScores
+from torchmetrics.functional.classification import multiclass_confusion_matrix
 
 
-def accuracy(ranked: torch.Tensor, labels: torch.Tensor, k: int) -> float:
-    """The share of labels among the first `k`. With fewer classes than that, every label is."""
-    return (ranked[:, :k] == labels[:, None]).any(1).double().mean().item()
+class Accuracy(MulticlassStatScores):
+    """Top-k accuracy. torchmetrics' own divides in float32, where 9 of 10 is not 0.9."""
+
+    higher_is_better = True
+
+    def __init__(self, classes: int, top_k: int = 1) -> None:
+        super().__init__(classes, min(top_k, classes), "micro", validate_args=False)
+
+    def compute(self) -> torch.Tensor:
+        hits, _, _, _, count = super().compute().cpu().double()
+        return hits / count
 
 
-def per_class(ranked: torch.Tensor, labels: torch.Tensor, classes: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each class's count of images, and its top-1 accuracy: NaN where there are none."""
+def per_class(predicted: torch.Tensor, labels: torch.Tensor, classes: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each class's count of images, and its top-1 accuracy: NaN where there are none.
+
+    torchmetrics would count these in a matrix of classes x classes.
+    """
     counts = labels.bincount(minlength=classes)
-    return counts, labels[ranked[:, 0] == labels].bincount(minlength=classes).double() / counts
+    return counts, labels[predicted == labels].bincount(minlength=classes).double() / counts
 
 
-def confusion(ranked: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def confusion(predicted: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The classes that occur, and how often each of them (rows) was taken for each (columns)."""
-    present, places = torch.stack([labels, ranked[:, 0]]).unique(return_inverse=True)
+    present, (truth, guess) = torch.stack([labels, predicted]).unique(return_inverse=True)
     count = len(present)
-    return present, (places[0] * count + places[1]).bincount(minlength=count**2).view(count, count)
+    return present, multiclass_confusion_matrix(guess, truth, max(count, 2))[:count, :count]

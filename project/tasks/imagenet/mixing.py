@@ -29,6 +29,9 @@ def erasing_boxes(draws: np.ndarray, size: int, chance: float) -> np.ndarray:
     return np.concatenate([corner, corner + side], axis=1)
 
 
+BOX, MIXUP_WEIGHT, OWN_SHARE = slice(0, 4), 4, 5  # the parts of `draw_mix`'s result
+
+
 def draw_mix(rng: np.random.Generator, size: int, mixup: float, cutmix: float) -> np.ndarray:
     """One batch's mix: the CutMix box, the Mixup weight of each image itself, and the share of it that is left."""
     if not mixup and not cutmix:
@@ -47,7 +50,7 @@ def erase_and_mix(images: torch.Tensor, erased: torch.Tensor, mix: torch.Tensor)
     # Planes and arithmetic in place, because a CPU vectorises neither `where` nor a mask over interleaved channels.
     images, blank = images.contiguous() / 255, _inside(erased, images.shape[-1])
     images = images.mul_(1 - blank).addcmul_(blank, fill)
-    own = (1 - _inside(mix[None, :4], images.shape[-1])) * mix[4]
+    own = (1 - _inside(mix[None, BOX], images.shape[-1])) * mix[MIXUP_WEIGHT]
     return images.roll(1, 0).mul_(1 - own).addcmul_(images, own)
 
 

@@ -1,14 +1,17 @@
 """A classifier around any backbone, with an optional running average of its weights."""
 
-import copy
 import re
 from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
+from timm.utils import ModelEmaV3
 from torch import nn
 
-from project.engine.backbones import Normalise
+from project.engine.backbones import BackboneSpec, Normalise, PooledBackbone, create_backbone, published_settings
+from project.errors import UserError
+from project.tasks.imagenet.classic_networks import CLASSIC
+from project.tasks.imagenet.wordnet import published_ids
 
 
 class Classifier(nn.Module):
@@ -21,7 +24,10 @@ class Classifier(nn.Module):
             backbone.requires_grad_(False)
             for layer in head_layers(backbone).values():
                 layer.requires_grad_(True)
-        self.average = copy.deepcopy(backbone).requires_grad_(False) if averaged else None
+        # In a list, so that the average's tensors are named `average.*` alone.
+        self._ema = [ModelEmaV3(backbone)] if averaged else []
+        self.average = self._ema[0].module.requires_grad_(False) if averaged else None
+        self.register_load_state_dict_pre_hook(_fit_average)
 
     @property
     def final(self) -> Any:
@@ -39,11 +45,56 @@ class Classifier(nn.Module):
         logits = self.final(images).float()
         return (logits + self.final(images.flip(-1)).float()) / 2 if self.mirrored else logits
 
-    @torch.no_grad()
     def update_average(self, decay: float) -> None:
-        pairs = zip(self.final.state_dict().values(), self.backbone.state_dict().values(), strict=True)
-        averages, latest = zip(*(pair for pair in pairs if pair[0].is_floating_point()), strict=True)
-        torch._foreach_lerp_(averages, latest, 1 - decay)
+        self._ema[0].decay = decay
+        self._ema[0].update(self.backbone)
+
+
+def _fit_average(net: Classifier, state: dict[str, torch.Tensor], prefix: str, *_: Any) -> None:
+    """Let weights load into a model with another `ema` setting, and give the same answers."""
+    average, backbone = f"{prefix}average.", f"{prefix}backbone."
+    stored = [name for name in state if name.startswith(average)]
+    if net.average is None:
+        state.update({backbone + name.removeprefix(average): state.pop(name) for name in stored})
+    elif not stored:
+        state.update(
+            {average + name.removeprefix(backbone): state[name] for name in state if name.startswith(backbone)}
+        )
+
+
+class UserClassifier(PooledBackbone):
+    """The user's module, followed by a new layer unless it has one output for each class."""
+
+    def __init__(self, model: nn.Module, size: int, classes: int) -> None:
+        super().__init__(model, size)
+        self.head = nn.Identity() if self.num_features == classes else nn.Linear(self.num_features, classes)
+
+    def get_classifier(self) -> nn.Module:
+        return [layer for layer in self.modules() if isinstance(layer, nn.Linear | nn.Conv2d)][-1]
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.head(super().forward(images))
+
+
+def create_classifier(spec: BackboneSpec, classes: list[str], size: int, resizes: bool, pretrained: bool) -> nn.Module:
+    """A backbone with an output for each of `classes`. If it `resizes`, it is also run at other sizes than `size`."""
+    name, arguments = spec.backbone, dict(spec.backbone_args or {})
+    if not isinstance(name, str) or name in CLASSIC:
+        if pretrained or arguments or spec.small_stem:
+            shown = name if isinstance(name, str) else "Your own module"
+            raise UserError(f"{shown} has no pretrained weights, model.backbone_args or model.small_stem.")
+        return (
+            UserClassifier(name, size, len(classes))
+            if isinstance(name, nn.Module)
+            else CLASSIC[name or ""](len(classes))
+        )
+    if resizes and published_settings(name).fixed_input_size:
+        arguments["dynamic_img_size"] = True
+    backbone = create_backbone(name, False, size, bool(spec.small_stem), **arguments, num_classes=len(classes))
+    if pretrained:
+        tensors = create_backbone(name, True, size, bool(spec.small_stem), **arguments).state_dict()
+        backbone.load_state_dict(with_head_for(backbone, classes, tensors, published_ids(name)), strict=False)
+    return backbone
 
 
 def head_layers(backbone: Any) -> dict[str, nn.Module]:
@@ -57,14 +108,14 @@ def with_head_for(
     backbone: Any, classes: list[str], tensors: Mapping[str, torch.Tensor], known: list[str]
 ) -> dict[str, torch.Tensor]:
     """`tensors`, whose head is for the `known` classes, with a head for `classes`: by name, and fresh for new ones."""
-    places = {name: place for place, name in enumerate(known)}
-    rows = [row for row, name in enumerate(classes) if name in places]
+    known_rows = {name: row for row, name in enumerate(known)}
+    rows = [row for row, name in enumerate(classes) if name in known_rows]
     result, heads = dict(tensors), tuple(f"{name}." for name in head_layers(backbone))
     for key, fresh in backbone.state_dict().items():
         if key.startswith(heads) and fresh.shape[:1] == (len(classes),):
             result[key] = fresh.clone()
             if rows and key in tensors and fresh.shape[1:] == tensors[key].shape[1:]:
-                result[key][rows] = tensors[key][[places[classes[row]] for row in rows]]
+                result[key][rows] = tensors[key][[known_rows[classes[row]] for row in rows]]
     return result
 
 

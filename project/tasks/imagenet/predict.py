@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from project.data.formats.tables import write_table
 from project.data.inputs import find_inputs, in_batches, read_inputs
-from project.data.tables import write_table
 from project.data.windows import centre_view
 from project.files import write_json_lines
 from project.tasks.imagenet.network import Classifier
@@ -27,10 +27,10 @@ def predictions(
     paths: Iterable[str], ranked: torch.Tensor, probabilities: torch.Tensor, classes: list[str]
 ) -> list[Prediction]:
     results = []
-    for path, places, shares in zip(paths, ranked.tolist(), probabilities.tolist(), strict=True):
+    for path, indices, shares in zip(paths, ranked.tolist(), probabilities.tolist(), strict=True):
         top = [
-            {"label": classes[place], "name": readable(classes[place]), "probability": round(share, 6)}
-            for place, share in zip(places, shares, strict=True)
+            {"label": classes[index], "name": readable(classes[index]), "probability": round(share, 6)}
+            for index, share in zip(indices, shares, strict=True)
         ]
         results.append({"path": path, **top[0], "top": top})
     return results

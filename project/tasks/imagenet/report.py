@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from project.data import pictures
-from project.data.tables import write_table
+from project.data.formats.tables import write_table
 from project.engine.datamodule import DataModule
-from project.engine.rows import Rows
+from project.engine.scoring import Rows
 from project.tasks.imagenet.metrics import confusion, per_class
 from project.tasks.imagenet.predict import predictions, write_predictions
 from project.tasks.imagenet.wordnet import readable
@@ -19,12 +19,12 @@ _SHOWN_CLASSES, _CELL = 12, 44
 
 def write_reports(rows: Rows, data: DataModule, classes: list[str], folder: Path) -> None:
     ranked, labels = rows["ranked"], rows["label"]
-    counts, shares = per_class(ranked, labels, len(classes))
+    counts, shares = per_class(ranked[:, 0], labels, len(classes))
     lines = zip(classes, map(readable, classes), counts.tolist(), shares.tolist(), strict=True)
     write_table(folder / "per_class.csv", ["label", "name", "images", "top1"], (line for line in lines if line[2]))
     if len(torch.cat([labels, ranked[:, 0]]).unique()) <= _MOST_CONFUSED:
-        present, matrix = confusion(ranked, labels)
-        names = [classes[place] for place in present.tolist()]
+        present, matrix = confusion(ranked[:, 0], labels)
+        names = [classes[index] for index in present.tolist()]
         lines = ([name, *line] for name, line in zip(names, matrix.tolist(), strict=True))  # type: ignore[assignment]
         write_table(folder / "confusion.csv", ["truth \\ predicted", *names], lines)
     found = predictions(map(data.validation.path, rows["index"].tolist()), ranked, rows["probability"], classes)
@@ -40,17 +40,17 @@ def panel(rows: Rows, data: DataModule, classes: list[str]) -> np.ndarray:
     tiles = [
         pictures.captioned(
             pictures.fitted(image),
-            f"is {readable(classes[labels[place]])}",
-            f"{rows['probability'][place, 0]:.0%} {readable(classes[ranked[place, 0]])}",
+            f"is {readable(classes[labels[index]])}",
+            f"{rows['probability'][index, 0]:.0%} {readable(classes[ranked[index, 0]])}",
         )
-        for image, place in zip(images, worst.tolist(), strict=True)
+        for image, index in zip(images, worst.tolist(), strict=True)
     ]
     errors = pictures.grid([tiles[start : start + 4] for start in range(0, len(tiles), 4)])
     return pictures.grid([[_matrix(ranked, labels, classes), pictures.captioned(errors, "The highest losses")]])
 
 
 def _matrix(ranked: torch.Tensor, labels: torch.Tensor, classes: list[str]) -> np.ndarray:
-    counts, shares = per_class(ranked, labels, len(classes))
+    counts, shares = per_class(ranked[:, 0], labels, len(classes))
     missed = torch.where(counts > 0, counts * (1 - shares), -1)
     shown = missed.topk(min(_SHOWN_CLASSES, int((counts > 0).sum()))).indices.sort().values.tolist()
 

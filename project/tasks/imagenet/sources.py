@@ -8,13 +8,13 @@ from unicodedata import normalize
 import numpy as np
 
 from project.data.folders import folder_classes, split_folder, split_names
-from project.data.pack import Pack
-from project.data.packing import Source
+from project.data.formats.shards import SHARD_ENDINGS, shard_source, stored_names, words_of
+from project.data.formats.tables import column_key, read_text
 from project.data.scan import Listing, ending, listed, scan_images, subfolder, subfolders
-from project.data.tables import column_key, read_text
+from project.data.store.pack import Pack
+from project.data.store.packing import Source
 from project.errors import UserError
 from project.tasks.imagenet.labels import official_labels, table_labels
-from project.tasks.imagenet.shards import SHARD_ENDINGS, shard_source, stored_names, words_of
 from project.tasks.imagenet.wordnet import imagenet_ids
 
 _SPLIT_WORDS = {*split_names("train"), *split_names("val")}

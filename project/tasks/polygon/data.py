@@ -12,15 +12,16 @@ import numpy as np
 import pyarrow as pa
 import pydantic
 import shapely
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from project.data import seeding
-from project.data.cache import cached
-from project.data.pack import Pack
-from project.data.packing import Item, Place, Source
 from project.data.pictures import save_image
 from project.data.scan import listed, scan
 from project.data.scenes import demo_folder, make_scene
-from project.engine.arguments import Amount, Count, Positive, Whole, plain
+from project.data.store.cache import cached
+from project.data.store.pack import Pack
+from project.data.store.packing import Item, Place, Source
+from project.engine.arguments import to_builtin
 from project.engine.datamodule import DataModule
 from project.errors import UserError
 from project.files import PathLike
@@ -38,7 +39,7 @@ log = logging.getLogger(__name__)
 _LAYOUT = 1  # raised when the cached tiles change
 _SIDECARS = frozenset({".prj", ".shx", ".xml", ".tfw", ".pgw", ".jgw", ".wld", ".msk"})
 
-BandList = Annotated[list[Count], pydantic.Field(min_length=1, max_length=3)]
+BandList = Annotated[list[PositiveInt], pydantic.Field(min_length=1, max_length=3)]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -63,20 +64,20 @@ class PolygonData(DataModule):
 
     of_root = ("labels_path", "layer", "area")
 
-    batch_size: Count = 24
-    val_batch_size: Count | None = 128
+    batch_size: PositiveInt = 24
+    val_batch_size: PositiveInt | None = 128
     labels_path: PathLike | None = None
     layer: str | None = None
     area: PathLike | None = None
     geometry: Literal["auto", "polygons", "lines"] = "auto"
-    resolution: Literal["auto", "native"] | Positive = "auto"
+    resolution: Literal["auto", "native"] | PositiveFloat = "auto"
     bands: BandList | None = None
     values: Literal["scene"] | tuple[float, float] | None = None
-    overlap: Whole = 34
+    overlap: NonNegativeInt = 34
     mosaic: bool = True
     hold_out: Literal["auto", "block", "scene", "first"] = "auto"
     val_pattern: str | None = None
-    simplify: Amount | None = None
+    simplify: NonNegativeFloat | None = None
     order: Literal["sorted", "stored", "shuffled"] = "sorted"
     whole_pixels: bool = False
 
@@ -158,9 +159,9 @@ class PolygonData(DataModule):
         named = [*(labels or ()), *filter(None, [area])]
         beside = listed(root, (str(path.with_suffix(end)) for path in named for end in (path.suffix, ".prj")))
         version = (_LAYOUT, listing.fingerprint, scan(root, _SIDECARS, quiet=True).fingerprint, beside.fingerprint)
-        values = self.values if self.values in (None, "scene") else [plain(self.values)] * 3
+        values = self.values if self.values in (None, "scene") else [to_builtin(self.values)] * 3
         cutter = Cutter(
-            *(self.image_size, self.overlap, self.geometry, self.resolution, values, plain(self.bands)),
+            *(self.image_size, self.overlap, self.geometry, self.resolution, values, to_builtin(self.bands)),
             *(self.simplify, self.whole_pixels, self.hold_out, look),
         )
         split = "val" if self.split in ("train", "test", "all") else self.split

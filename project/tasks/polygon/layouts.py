@@ -12,7 +12,7 @@ from project.data.folders import split_names
 from project.data.inputs import Input
 from project.data.scan import Listing, ending, no_files
 from project.data.threads import stream_map
-from project.errors import UserError, some
+from project.errors import UserError, format_list
 from project.tasks.polygon.mosaic import adjoining
 from project.tasks.polygon.rasters import RASTER_ENDINGS, Raster, open_or_fail
 from project.tasks.polygon.vectors import Vectors, coco_labels, is_coco, read_json, read_vectors
@@ -78,7 +78,7 @@ class Survey:
             self.val_pattern = _INRIA_VALIDATION
         scenes = self._coco(cocos, images) if cocos else self._by_folder(images, vectors, masks)
         if not scenes:
-            reason = self.unreadable[0][2] if self.unreadable else f"No label is named like {some(images, 2)}."
+            reason = self.unreadable[0][2] if self.unreadable else f"No label is named like {format_list(images, 2)}."
             raise UserError(f"{self.listing.root} has no readable imagery with labels. {reason}")
         return scenes
 
@@ -113,7 +113,7 @@ class Survey:
         for split, rivals in by_split.items():
             chosen = [file for file in rivals if file.name == "annotation.json"] or rivals
             if len({file.parent for file in chosen}) < len(chosen):
-                raise UserError(f"These COCO files are rivals: {some(chosen)}. Name one with data.labels_path.")
+                raise UserError(f"These COCO files are rivals: {format_list(chosen)}. Name one with data.labels_path.")
             for file in chosen:
                 labelled = coco_labels(file, files[file])
                 paths = [_coco_image(file, name, by_name[PurePosixPath(name).name], split) for name in labelled]
@@ -131,13 +131,15 @@ class Survey:
             files = files or [path for path in vectors if not self._split(path)]
             pairs, mask_pairs = _pairs(own, files), _pairs(own, mask_files or masks * bool(self.labels))
             if len(files) > 1 and 2 * len(pairs) <= min(len(files), len(own) + 1) and not self.labels:
-                raise UserError(f"Several files could hold the labels: {some(files)}. Name one with data.labels_path.")
+                raise UserError(
+                    f"Several files could hold the labels: {format_list(files)}. Name one with data.labels_path."
+                )
             if len(files) == 1 and len(own) > 1:
                 pairs = {}
             labelled = list(pairs) if pairs else own if files else list(mask_pairs)
             left = sorted(set(own) - set(labelled))
             if left and (labelled or split != "test"):  # a test set often comes without its labels
-                self.notes.append(f"{len(left):,} images have no label file, and are left out: {some(left, 3)}")
+                self.notes.append(f"{len(left):,} images have no label file, and are left out: {format_list(left, 3)}")
             rasters = self._open(split, labelled)
             opened = self._open(split, [mask_pairs[path] for path in rasters if path in mask_pairs])
             for path, raster in list(rasters.items()):
@@ -155,7 +157,8 @@ class Survey:
         unplaced = [path for path, raster in rasters.items() if (raster.corners[0] == 0).all() and raster.crs is None]
         if shared and unplaced and len(rasters) > 1:
             raise UserError(
-                f"{some(unplaced, 2)} has no georeference, so {shared.name} cannot be placed on it. Use GeoTIFFs, or "
+                f"{format_list(unplaced, 2)} has no georeference, so {shared.name} cannot be placed on it. "
+                "Use GeoTIFFs, or "
                 "give each image a label file of its own name, in pixels."
             )
         masked = any(raster.mask for raster in rasters.values())
@@ -194,7 +197,7 @@ def _nearest(path: Path, candidates: list[Path]) -> Path:
     """Of files with one name, that which shares most folders with `path`."""
     shared = [len(set(path.parts[:-1]) & set(other.parts[:-1])) for other in candidates]
     if shared.count(max(shared)) > 1:
-        raise UserError(f"{some(candidates)} could each belong to {path}. Move away all but one.")
+        raise UserError(f"{format_list(candidates)} could each belong to {path}. Move away all but one.")
     return candidates[shared.index(max(shared))]
 
 

@@ -12,18 +12,19 @@ import cv2
 import numpy as np
 import pydantic
 import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from project.data import pictures
+from project.data.formats.tables import write_table
 from project.data.inputs import Input
 from project.data.samples import Batch, stack
-from project.data.tables import write_table
 from project.data.threads import stream_map
-from project.engine.arguments import Amount, Count, Positive, Share, checked
+from project.engine.arguments import Fraction, construct
 from project.engine.backbones import Normalise, create_backbone
-from project.engine.checkpoint import read_state
-from project.engine.rows import Rows
+from project.engine.checkpoint.files import read_state
+from project.engine.checkpoint.weights import load_exactly
+from project.engine.scoring import Rows
 from project.engine.task import Facts, Graph, Settings, Task
-from project.engine.weights import load_exactly
 from project.errors import UserError
 from project.files import PathLike
 from project.tasks.polygon import metrics, writing
@@ -76,17 +77,17 @@ class Polygon(Task):
         backbone_args: Settings = None,
         slots: Several = 192,
         bins: Several | None = None,
-        width: Count = 256,
-        layers: Count = 6,
-        heads: Count = 8,
-        feedforward: Count = 2048,
-        dropout: Share = 0.1,
-        score_widths: Annotated[tuple[Count, ...], pydantic.Field(min_length=1)] = (256, 128, 64),
-        sinkhorn_steps: Count = 100,
-        link_weight: Amount = 10.0,
+        width: PositiveInt = 256,
+        layers: PositiveInt = 6,
+        heads: PositiveInt = 8,
+        feedforward: PositiveInt = 2048,
+        dropout: Fraction = 0.1,
+        score_widths: Annotated[tuple[PositiveInt, ...], pydantic.Field(min_length=1)] = (256, 128, 64),
+        sinkhorn_steps: PositiveInt = 100,
+        link_weight: NonNegativeFloat = 10.0,
         mean: tuple[float, float, float] | None = None,
-        std: tuple[Positive, Positive, Positive] | None = None,
-        min_area: Amount = 50.0,
+        std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None,
+        min_area: NonNegativeFloat = 50.0,
         scoring: Literal["corrected", "published"] = "corrected",
         weights: PathLike | None = "pretrained",
         optimizer: Settings = None,
@@ -116,14 +117,14 @@ class Polygon(Task):
         elif pretrained:
             raise UserError("model.backbone=small has no pretrained weights. Add model.weights=null.")
         else:
-            backbone = SmallTrunk(**checked(SmallTrunk.__init__, arguments, "model.backbone_args"))
+            backbone = construct(SmallTrunk, arguments, "model.backbone_args")
         decoder = Decoder(vocabulary, own.width, own.layers, own.heads, own.feedforward, own.dropout)
         return Pix2Poly(Normalise.of(backbone, own.mean, own.std), backbone, decoder, vocabulary, own.score_widths)
 
     def forward(self, images: torch.Tensor, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return self.net(images, tokens)
 
-    def rate_factor(self, step: int) -> float:
+    def lr_factor(self, step: int) -> float:
         # A rate that falls to 0 gets there after the last step, as the original's does, and wastes none.
         return self.schedule.factor(step, self.total_steps + (self.schedule.final == 0), self.steps_per_epoch)
 
@@ -230,10 +231,10 @@ class Polygon(Task):
         output: Path,
         *,
         draw: Path | None = None,
-        resolution: Positive | None = None,
+        resolution: PositiveFloat | None = None,
         bands: str | None = None,
-        min_confidence: Share = 0.0,
-        batch_size: Count | None = None,
+        min_confidence: Fraction = 0.0,
+        batch_size: PositiveInt | None = None,
     ) -> None:
         """draw: a folder for pictures of each scene with its outlines
         resolution: metres per pixel of inputs that have no CRS (default: as in training)
@@ -262,7 +263,11 @@ class Polygon(Task):
 
     @classmethod
     def convert(
-        cls, source: Path, *, geometry: Literal["polygons", "lines"] = "polygons", resolution: Positive | None = None
+        cls,
+        source: Path,
+        *,
+        geometry: Literal["polygons", "lines"] = "polygons",
+        resolution: PositiveFloat | None = None,
     ) -> Self:
         """Read a published `.pth` file.
 

@@ -13,9 +13,9 @@ import pyarrow as pa
 import shapely
 from tqdm import tqdm
 
-from project.data.cache import check_space
+from project.data.store.cache import check_space
 from project.data.threads import stream_map
-from project.errors import UserError, some
+from project.errors import UserError, format_list
 from project.files import write_json
 from project.tasks.polygon.layouts import Scene, Survey
 from project.tasks.polygon.mosaic import Look, Mosaic, Window, origins
@@ -89,7 +89,8 @@ class Cutter:
             file.write_table(table)
         if stretches:
             survey.notes.append(
-                f"Large stretches of imagery have no labels, and teach that nothing is there: {some(stretches, 3)}. "
+                f"Large stretches of imagery have no labels, and teach that nothing is there: "
+                f"{format_list(stretches, 3)}. "
                 "If they were never labelled, give the labelled region as data.area."
             )
         described = [_described(scene, mosaic) for scene, mosaic in zip(scenes, mosaics, strict=True)]
@@ -229,7 +230,9 @@ def _no_labels(scenes: list[Scene], mosaics: list[Mosaic], area: Vectors | None,
     imagery = span([mosaic.outline for mosaic in mosaics if mosaic.crs == crs], crs)
     vectors = area or next((scene.vectors for scene in scenes if scene.vectors and len(scene.vectors.shapes)), None)
     if vectors is None:
-        return UserError(f"The labels of {some((mosaic.name for mosaic in mosaics), 2)} are all empty. Check them.")
+        return UserError(
+            f"The labels of {format_list((mosaic.name for mosaic in mosaics), 2)} are all empty. Check them."
+        )
     return UserError(
         f"No {'polygons' if area else geometry} of {vectors.name} lie on the imagery. They span {vectors.span(crs)}, "
         f"and the imagery spans {imagery}. Check that both show one place, and that each file names its true CRS."

@@ -10,9 +10,9 @@ import numpy as np
 import shapely
 from shapely.geometry import shape as from_geojson
 
+from project.data.formats.tables import read_text
 from project.data.scan import ending
-from project.data.tables import read_text
-from project.errors import UserError, require, some
+from project.errors import UserError, format_list, require
 from project.tasks.polygon.mosaic import Mosaic
 from project.tasks.polygon.rasters import WGS84, crs_name, reproject
 from project.tasks.polygon.shapes import Geometry, Shapes, as_shapes, moved, parts, trace
@@ -75,7 +75,9 @@ def read_vectors(paths: Sequence[Path], layer: str | None = None) -> Vectors:
             raise UserError(f"{file.name} has a coordinate that is not a finite number. Export it again.")
     crs = next((file.crs for file in files if len(file.shapes)), None)
     shapes = shapely.force_2d(np.concatenate([file.to(crs) for file in files]))
-    return Vectors(some(paths, 2), as_shapes(dict(zip(shapely.to_wkb(shapes), shapes, strict=True)).values()), crs)
+    return Vectors(
+        format_list(paths, 2), as_shapes(dict(zip(shapely.to_wkb(shapes), shapes, strict=True)).values()), crs
+    )
 
 
 def _geojson(path: Path) -> Vectors:
@@ -97,7 +99,7 @@ def _ogr(path: Path, layer: str | None) -> Vectors:
     try:
         layers = [name for name, kind in pyogrio.list_layers(path) if kind]
         if layer not in layers and (layer or len(layers) != 1):
-            raise UserError(f"{path} has the layers {some(layers, 20)}. Name one with data.layer.")
+            raise UserError(f"{path} has the layers {format_list(layers, 20)}. Name one with data.layer.")
         meta, _, shapes, _ = pyogrio.raw.read(path, layer=layer or layers[0], columns=[], force_2d=True)
     except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError) as error:
         raise UserError(f"Cannot read {path}: {error}") from error

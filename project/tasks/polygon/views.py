@@ -11,9 +11,9 @@ import shapely
 import torch
 
 from project.data import seeding
-from project.data.pack import Pack
-from project.data.pipelines import Pipeline, checked
 from project.data.samples import Batch, Request, Samples
+from project.data.store.pack import Pack
+from project.data.transforms.pipelines import Pipeline, require_rgb
 from project.errors import UserError
 from project.tasks.polygon.shapes import Geometry, Shapes, clipped, parts
 from project.tasks.polygon.tokens import Vocabulary
@@ -96,7 +96,7 @@ class Tiles(Samples):
         size, centre = len(image), 0.0 if self.whole_pixels else 0.5  # albumentations counts from a pixel's centre
         points = shapely.get_coordinates(shapes)
         result = self.augment(seed, image=image.copy(), keypoints=(points - centre).astype(np.float32))
-        image, after = checked(result["image"]), np.asarray(result["keypoints"], float).reshape(-1, 2) + centre
+        image, after = require_rgb(result["image"]), np.asarray(result["keypoints"], float).reshape(-1, 2) + centre
         if len(after) != len(points):
             raise UserError(
                 "data.augment added or removed vertices. Use constant borders and not reflected ones, and leave out "

@@ -3,26 +3,27 @@
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from project.data.crops import Crops
 from project.data.folders import folder_classes, relabel, split_folder
-from project.data.pack import Pack
-from project.data.pipelines import Pipeline
 from project.data.scan import IMAGE_ENDINGS, VIDEO_ENDINGS, no_files, scan, scan_images
 from project.data.scenes import pattern_classes
 from project.data.seeding import hold_out
-from project.engine.arguments import Amount, Count, Positive, Share
+from project.data.store.pack import Pack
+from project.data.transforms.crops import Crops
+from project.data.transforms.pipelines import Pipeline
+from project.engine.arguments import Fraction
 from project.engine.datamodule import DataModule
-from project.errors import UserError
+from project.errors import MissingSplit, UserError
 from project.tasks.simclr.recordings import frame_pairs, frame_source, is_video, looks_like_recordings, recording_of
-from project.tasks.simclr.views import Augmentation, Views
+from project.tasks.simclr.samples import Augmentation, Views
 
 log = logging.getLogger(__name__)
 
-_HELD_OUT = {True: 0.25, False: 0.1}  # of recordings, and of images
+_HELD_OUT_RECORDINGS, _HELD_OUT_IMAGES = 0.25, 0.1
 
 
 class Part(NamedTuple):
@@ -46,17 +47,19 @@ class SimCLRData(DataModule):
     gpu_share: the share of JPEGs that a GPU decodes.
     """
 
+    sample_keys = ("image", "label")
+
     layout: Literal["auto", "images", "classes", "recordings"] = "auto"
-    val_fraction: Share | None = None  # type: ignore[assignment]
-    frame_interval: Amount = 0.5
-    sec_interval: Positive | None = None
-    fps: Positive = 20.0
-    min_area: Share = 0.08
-    jitter: Amount = 1.0
-    blur: Share = 0.5
-    frame: tuple[Count, Count] | None = None
-    pack_size: Count | None = None
-    gpu_share: Share = 0.7
+    val_fraction: Fraction | None = None  # type: ignore[assignment]
+    frame_interval: NonNegativeFloat = 0.5
+    sec_interval: PositiveFloat | None = None
+    fps: PositiveFloat = 20.0
+    min_area: Fraction = 0.08
+    jitter: NonNegativeFloat = 1.0
+    blur: Fraction = 0.5
+    frame: tuple[PositiveInt, PositiveInt] | None = None
+    pack_size: PositiveInt | None = None
+    gpu_share: Fraction = 0.7
 
     def demo_root(self, count: int) -> Path:
         return pattern_classes(count, self.image_size)
@@ -64,7 +67,7 @@ class SimCLRData(DataModule):
     def read(self, root: Path, training: bool) -> None:
         train_folder, scored_folder = split_folder(root, "train"), split_folder(root, self.split)
         if not scored_folder and self.split not in ("val", "train"):
-            raise UserError(f"data.split={self.split}, but {root} has no folder of that name.")
+            raise MissingSplit(f"data.split={self.split}, but {root} has no folder of that name.")
         if scored_folder:
             if training and not train_folder:
                 raise UserError(f"{root} has {scored_folder.name}/ but no train/. Put the training data there.")
@@ -87,9 +90,6 @@ class SimCLRData(DataModule):
             self.classes = []
         self.bank = replace(self.training, random=False, plain=True) if self.classes and self.training else None
 
-    def adopt(self, facts: dict[str, Any]) -> None:
-        self.fits_probe = bool(self.classes) and facts["classes"] == self.classes
-
     def _open(self, folder: Path) -> Part:
         listing = scan(folder, IMAGE_ENDINGS | VIDEO_ENDINGS)
         if not len(listing):
@@ -107,7 +107,8 @@ class SimCLRData(DataModule):
 
     def _split(self, part: Part, labelled: bool) -> tuple[Part, Part]:
         pack = part.pack
-        fraction = _HELD_OUT[part.recordings] if self.val_fraction is None else self.val_fraction
+        usual = _HELD_OUT_RECORDINGS if part.recordings else _HELD_OUT_IMAGES
+        fraction = usual if self.val_fraction is None else self.val_fraction
         rows = part.rows[pack.usable(part.rows, True, self.problems)]
         if part.recordings:
             clips, codes = pack.groups()

@@ -1,13 +1,16 @@
 """Scores of a representation: weighted nearest neighbours, the loss on fixed views, and the spread of embeddings."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
+from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
 
 from project.tasks.simclr.loss import nt_xent, unit
 
 KNN_TEMPERATURE = 0.1
 _QUERIES_AT_ONCE = 4096
+_VOTES_AT_ONCE = 2**22
 
 
 class Neighbours:
@@ -30,10 +33,50 @@ class Neighbours:
             self.similarity, kept = similarity.topk(min(self.k, similarity.shape[1]))
             self.labels = torch.cat([self.labels, labels.to(self.labels)], 1).gather(1, kept)
 
-    def vote(self, classes: int, temperature: float = KNN_TEMPERATURE) -> torch.Tensor:
-        """Each query's class, by votes of weight exp(cosine / temperature)."""
-        votes = self.similarity.new_zeros(len(self.queries), classes)
-        return votes.scatter_add_(1, self.labels, ((self.similarity - 1) / temperature).exp()).argmax(1)
+    def vote(self, temperature: float = KNN_TEMPERATURE) -> torch.Tensor:
+        """Each query's class, by votes of weight exp(cosine / temperature). A tie goes to the lower class."""
+        classes, winners = int(self.labels.max()) + 1, []
+        step = max(1, _VOTES_AT_ONCE // classes)
+        for similarity, labels in zip(self.similarity.split(step), self.labels.split(step), strict=True):
+            votes = similarity.new_zeros(len(labels), classes)
+            winners += votes.scatter_add_(1, labels, ((similarity - 1) / temperature).exp()).argmax(1).tolist()
+        return self.labels.new_tensor(winners)
+
+
+class KNNAccuracy(Metric):
+    """The share of embeddings (N, D) whose `k` nearest neighbours vote for their label (N,).
+
+    `search` finds the neighbours of all embeddings in a bank. Without it, they are looked for among each other.
+    """
+
+    higher_is_better, full_state_update = True, False
+
+    embeddings: list[torch.Tensor]
+    labels: list[torch.Tensor]
+
+    def __init__(self, k: int = 200, search: Callable[[torch.Tensor], Neighbours] | None = None) -> None:
+        super().__init__()
+        self.k, self.search = k, search
+        self.add_state("embeddings", [], "cat")
+        self.add_state("labels", [], "cat")
+
+    def update(self, preds: torch.Tensor, target: torch.Tensor) -> None:
+        self.embeddings.append(preds)
+        self.labels.append(target)
+
+    def compute(self) -> torch.Tensor:
+        embeddings, labels = dim_zero_cat(self.embeddings), dim_zero_cat(self.labels)
+        if self.search:
+            neighbours = self.search(embeddings)
+        elif len(labels) < 2:
+            return torch.tensor(torch.nan)
+        else:
+            neighbours = Neighbours(embeddings, self.k + 1)
+            for part in zip(embeddings.split(_QUERIES_AT_ONCE), labels.split(_QUERIES_AT_ONCE), strict=True):
+                neighbours.add(*part)
+            # Each embedding's nearest is itself.
+            neighbours.similarity, neighbours.labels = neighbours.similarity[:, 1:], neighbours.labels[:, 1:]
+        return (neighbours.vote().cpu() == labels.cpu()).double().mean()
 
 
 def held_out_loss(projections: torch.Tensor, batch_size: int, temperature: float) -> float:

@@ -2,28 +2,33 @@
 
 import logging
 import math
+import zlib
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import nn
 
-from project.data import pictures
+from project.data import pictures, seeding
 from project.data.samples import Batch
 from project.data.threads import in_chunks
-from project.engine.arguments import Count, Positive
-from project.engine.backbones import Normalise, create_backbone, feature_width
-from project.engine.checkpoint import read_state
+from project.engine.arguments import validated
+from project.engine.backbones import BackboneSpec, Normalise, PooledBackbone, create_backbone, feature_width
+from project.engine.checkpoint.files import read_state
+from project.engine.checkpoint.weights import load_exactly
 from project.engine.distributed import from_all_ranks, gather_across_ranks
-from project.engine.optimizer import Group
-from project.engine.rows import Rows, gather_rows
+from project.engine.optim.optimizer import ParameterGroup
+from project.engine.scoring import Metrics, Rows, Scorer
 from project.engine.task import Facts, Graph, Settings, Task
-from project.engine.weights import load_exactly
+from project.engine.user_data import UserBatches, check_images, require_parts
 from project.files import PathLike
+from project.tasks.simclr import user_views
 from project.tasks.simclr.data import SimCLRData
 from project.tasks.simclr.loss import nt_xent, unit
-from project.tasks.simclr.metrics import Neighbours, held_out_loss, spread
+from project.tasks.simclr.metrics import KNNAccuracy, Neighbours, held_out_loss, spread
 from project.tasks.simclr.network import Encoder, projection_head
 from project.tasks.simclr.predict import Embeddings, embed
 
@@ -34,7 +39,7 @@ _BANK_BATCHES = 16  # searched at once
 
 
 class SimCLR(Task):
-    """backbone, backbone_args: a timm name, and arguments for `timm.create_model`.
+    """backbone, backbone_args: a timm name and arguments for `timm.create_model`; or, from Python, a module.
     small_stem: a 3x3 stem without pooling, for images of about 32 pixels.
     head_width, projection_width, head_norm: the projection head's two layers, and whether they have batch norm.
     gather_negatives: whether the other devices' images are negatives too.
@@ -47,6 +52,8 @@ class SimCLR(Task):
     default_optimizer = {"name": "lars", "lr": 1.2, "weight_decay": 1e-6}
     default_schedule = {"warmup_fraction": 0.1}
     sync_norms_below = math.inf  # both views of an image share a device, whose own statistics would give the pair away
+    baseline = "untrained_knn_top1"
+    batch_keys = SimCLRData.sample_keys
     outputs = (".npz",)
     predict_example = "IMAGES_OR_VIDEOS"
 
@@ -55,52 +62,107 @@ class SimCLR(Task):
 
     def __init__(
         self,
-        backbone: str = "resnet18",
+        backbone: str | nn.Module = "resnet18",
         *,
         backbone_args: Settings = None,
         small_stem: bool = False,
-        head_width: Count = 2048,
-        projection_width: Count = 128,
+        head_width: PositiveInt = 2048,
+        projection_width: PositiveInt = 128,
         head_norm: bool = True,
-        temperature: Positive = 0.1,
+        temperature: PositiveFloat = 0.1,
         gather_negatives: bool = True,
         mean: tuple[float, float, float] | None = None,
-        std: tuple[Positive, Positive, Positive] | None = None,
-        neighbours: Count = 200,
+        std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None,
+        neighbours: PositiveInt = 200,
         score_untrained: bool = False,
         weights: PathLike | None = None,
         optimizer: Settings = None,
         schedule: Settings = None,
     ) -> None:
         super().__init__(weights, optimizer, schedule)
+        self.backbone_spec = BackboneSpec(backbone, backbone_args, small_stem)
+        self.head_width, self.projection_width, self.head_norm = head_width, projection_width, head_norm
+        self.temperature, self.gather_negatives, self.mean, self.std = temperature, gather_negatives, mean, std
+        self.neighbours, self.score_untrained = neighbours, score_untrained
+        self._batch_size = 256  # that of the user's own loader
+        self._labelled = False  # whether its batches have labels
 
     @property
     def monitor(self) -> tuple[str, Literal["min", "max"]]:
-        return ("knn_top1", "max") if self.data.bank else ("loss", "min")
+        return ("knn_top1", "max") if self._scores_knn else ("loss", "min")
+
+    @property
+    def _scores_knn(self) -> bool:
+        return self._labelled if self.data is None else bool(self.data.bank)
+
+    @property
+    def _trains_probe(self) -> bool:
+        return bool(self.facts["classes"]) and (
+            self._labelled if self.data is None else self.facts["classes"] == self.data.classes
+        )
+
+    @property
+    def _global_batch(self) -> int:
+        return self._batch_size if self.data is None else self.data.batch_size
 
     def derive(self, data: SimCLRData, inherited: Facts | None) -> Facts:
-        kept = ("classes", "image_size", "frame", "exif", "frame_interval")
-        return {name: getattr(data, name) for name in kept}
+        facts = {name: getattr(data, name) for name in ("classes", "image_size", "frame", "exif", "frame_interval")}
+        return facts | self._kept_facts()
+
+    def derive_from_batches(self, batches: UserBatches, inherited: Facts | None) -> Facts:
+        self._labelled = _has_labels(batches.first)
+        images = _given_views(batches.first)[0]
+        check_images(images, normalised=self.mean is not None and len(_given_views(batches.first)) == 2)
+        self._batch_size = len(images)
+        classes = list(map(str, batches.dataset_attribute("classes") or ())) if self._labelled else []
+        facts = {"classes": classes, "image_size": min(images.shape[2:]), "frame": None, "exif": True}
+        return facts | {"frame_interval": SimCLRData.frame_interval} | self._kept_facts()
+
+    def _kept_facts(self) -> Facts:
+        """A network that is built keeps its probe, and so that probe's classes."""
+        return {"classes": self.facts["classes"]} if hasattr(self, "net") else {}
+
+    def convert_batch(self, batch: Batch) -> Batch:
+        given, self._labelled = _given_views(batch), _has_labels(batch)
+        images = given[0]
+        if len(given) == 2:
+            views = torch.cat(given)
+        elif self.training:
+            views = user_views.random_views(images, torch.rand(2 * len(images), user_views.DRAWS).double().numpy())
+        else:  # each image's content picks its views, so that scores repeat on any number of devices
+            keys = np.array([zlib.crc32(image.numpy().tobytes()) for image in images.float().cpu()])
+            draws = [seeding.uniform(view, keys, user_views.DRAWS) for view in (0, 1)]
+            views = user_views.random_views(images, np.concatenate(draws))
+        labels = torch.as_tensor(batch["label"]).long() if self._labelled else torch.full((len(images),), -1)
+        return {"image": images, "views": views, "label": labels}
 
     def build(self, pretrained: bool) -> Encoder:
-        own = self.settings
-        arguments = {"num_classes": 0} | (own.backbone_args or {})
-        backbone = create_backbone(own.backbone, pretrained, self.facts["image_size"], own.small_stem, **arguments)
-        head = projection_head(feature_width(backbone), own.head_width, own.projection_width, own.head_norm)
-        return Encoder(Normalise.of(backbone, own.mean, own.std), backbone, head, len(self.facts["classes"]))
+        (name, arguments, small_stem), size = self.backbone_spec, self.facts["image_size"]
+        if isinstance(name, nn.Module):
+            backbone = PooledBackbone(name, size)
+        else:
+            backbone = create_backbone(
+                str(name), pretrained, size, bool(small_stem), **{"num_classes": 0} | (arguments or {})
+            )
+        head = projection_head(feature_width(backbone), self.head_width, self.projection_width, self.head_norm)
+        return Encoder(Normalise.of(backbone, self.mean, self.std), backbone, head, len(self.facts["classes"]))
+
+    def network_suits(self, facts: Facts) -> bool:
+        fixed_size = getattr(self.net.backbone, "pretrained_cfg", {}).get("fixed_input_size")
+        return not fixed_size or facts["image_size"] == self.facts["image_size"]
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return self.net(images)
 
-    def parameter_groups(self) -> list[Group]:
-        groups = [Group([self.net.backbone, self.net.head])]
+    def parameter_groups(self) -> list[ParameterGroup]:
+        groups = [ParameterGroup([self.net.backbone, self.net.head])]
         if self.net.probe:
-            rate = 0.1 * self.data.batch_size / 256 if self.optimizer_settings.name in ("sgd", "lars") else 0.01
-            groups.append(Group(self.net.probe, rate, weight_decay=0.0, adapt=False, clip_set="probe"))
+            lr = 0.1 * self._global_batch / 256 if self.optimizer_settings.name in ("sgd", "lars") else 0.01
+            groups.append(ParameterGroup(self.net.probe, lr, weight_decay=0.0, adapt=False, clip_set="probe"))
         return groups
 
     def losses(self, batch: Batch) -> dict[str, torch.Tensor]:
-        gather = self.trainer.world_size > 1 and self.settings.gather_negatives
+        gather = self.trainer.world_size > 1 and self.gather_negatives
         return self.fast(self._losses)(batch["views"], batch["label"], self.global_rank if gather else None)
 
     def _losses(self, views: torch.Tensor, labels: torch.Tensor, rank: int | None) -> dict[str, torch.Tensor]:
@@ -109,20 +171,22 @@ class SimCLR(Task):
         if self.net.probe:
             logits = self.net.probe(features.detach()).float()
             # On data with other classes or none the probe is not trained, but DDP still waits for its gradient.
-            probe = F.cross_entropy(logits, labels.repeat(2)) if self.data.fits_probe else 0 * logits.sum()
+            probe = F.cross_entropy(logits, labels.repeat(2)) if self._trains_probe else 0 * logits.sum()
         local = unit(self.net.head(features))
         gathered, start = (local, 0) if rank is None else (gather_across_ranks(local), rank * len(local))
-        loss = nt_xent(local, gathered, start, self.settings.temperature)
+        loss = nt_xent(local, gathered, start, self.temperature)
         return {"loss": loss} if probe is None else {"loss": loss + probe, "nt_xent": loss, "probe": probe}
 
     def on_train_start(self) -> None:
-        super().on_train_start()
-        if self.settings.score_untrained and self.data.bank and self.data.validation and not self.global_step:
+        if self.score_untrained and self.data and self.data.bank and self.data.validation and not self.global_step:
+            knn = Scorer(lambda: {"knn": KNNAccuracy(self.neighbours, self._search_bank)}, self.device)
             with self.predicting():
-                batches = self.stoppable(self.data.ordered(self.data.validation))
-                self.facts["untrained_knn"] = self._knn(gather_rows([self.measured(batch) for batch in batches]))
+                for batch in self.batches_of(self.data.validation):
+                    self.measure_into(knn, batch)
+                self.facts["untrained_knn"] = float(knn.compute()["knn"])
 
     def measure(self, batch: Batch) -> Rows:
+        """Metrics get the embeddings (N, D), and the labels (N,), which are -1 where there are none."""
         features = self.net(batch["image"])
         projections = self.net.head(self.net(batch["views"])).float()
         rows = {
@@ -130,19 +194,22 @@ class SimCLR(Task):
             "projections": torch.stack(projections.chunk(2), 1),
             "label": batch["label"],
         }
-        if self.net.probe and self.data.fits_probe:
+        if self.net.probe and self._trains_probe:
             rows["probed"] = self.net.probe(features).argmax(1)
-        return rows
+        return rows | {"preds": rows["features"], "target": batch["label"]}
+
+    def configure_metrics(self) -> Metrics:
+        if not self._scores_knn:
+            return {}
+        return {"knn_top1": KNNAccuracy(self.neighbours, None if self.data is None else self._search_bank)}
 
     def score(self, rows: Rows) -> dict[str, float]:
         scores = {}
-        if self.data.bank:
-            scores["knn_top1"] = self._knn(rows)
-            if "untrained_knn" in self.facts and self.trainer.state.fn == "fit":
-                scores["untrained_knn_top1"] = self.facts["untrained_knn"]
+        if self._scores_knn and "untrained_knn" in self.facts and self.trainer.state.fn == "fit":
+            scores["untrained_knn_top1"] = self.facts["untrained_knn"]
         if "probed" in rows:
             scores["probe_top1"] = (rows["probed"] == rows["label"]).double().mean().item()
-        scores["loss"] = held_out_loss(rows["projections"], self.data.batch_size, self.settings.temperature)
+        scores["loss"] = held_out_loss(rows["projections"], self._global_batch, self.temperature)
         scores["spread"] = min(spread(rows["features"]), spread(rows["projections"][:, 0]))
         # Before batch norm's running statistics have settled, every network looks collapsed.
         if scores["spread"] < _COLLAPSED and len(rows["label"]) > 1 and not 0 < self.global_step < 50:
@@ -153,16 +220,16 @@ class SimCLR(Task):
             )
         return scores
 
-    def _knn(self, rows: Rows) -> float:
+    def _search_bank(self, queries: torch.Tensor) -> Neighbours:
+        """The queries' neighbours among the training images, of which each rank embeds its share."""
         assert self.data.bank is not None
-        neighbours = Neighbours(rows["features"].to(self.device), self.settings.neighbours)
-        batches = self.stoppable(self.data.ordered(self.data.bank))
-        for chunk in in_chunks(map(self._bank_entries, batches), _BANK_BATCHES):
+        found = Neighbours(queries.to(self.device), self.neighbours)
+        for chunk in in_chunks(map(self._bank_entries, self.batches_of(self.data.bank)), _BANK_BATCHES):
             with torch.autocast(self.device.type, enabled=False):
-                neighbours.add(*(torch.cat(column) for column in zip(*chunk, strict=True)))
-        overall = Neighbours(rows["features"], self.settings.neighbours)
-        overall.merge(from_all_ranks((neighbours.similarity.cpu(), neighbours.labels.cpu())))
-        return (overall.vote(len(self.data.classes)) == rows["label"]).double().mean().item()
+                found.add(*(torch.cat(column) for column in zip(*chunk, strict=True)))
+        overall = Neighbours(queries.cpu(), self.neighbours)
+        overall.merge(from_all_ranks((found.similarity.cpu(), found.labels.cpu())))
+        return overall
 
     def _bank_entries(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         with self.inference_precision():
@@ -175,26 +242,32 @@ class SimCLR(Task):
         chosen = torch.linspace(0, len(features) - 1, min(6, len(features))).long()
         nearest = (features[chosen] @ features.T).scatter(1, chosen[:, None], 2).topk(min(6, len(features))).indices
         lines = []
-        for places in nearest:
-            batch = self.data.fetch(self.data.validation, rows["index"][places].numpy())
-            images, views = pictures.from_tensor(batch["image"]), pictures.from_tensor(batch["views"][:: len(places)])
+        for members in nearest:
+            batch = self.data.fetch(self.data.validation, rows["index"][members].numpy())
+            images, views = pictures.from_tensor(batch["image"]), pictures.from_tensor(batch["views"][:: len(members)])
             names = ["image", "view 1", "view 2", *(f"neighbour {number}" for number in range(1, len(images)))]
             line = zip([images[0], *views, *images[1:]], names, strict=True)
             lines.append([pictures.captioned(pictures.fitted(image), name) for image, name in line])
         return pictures.grid(lines)
 
-    def predict(self, inputs: Any, *, frame_interval: float | None = None, batch_size: int = 64) -> Embeddings:
-        """Embed images, videos and folders of them. A video gives a frame every `frame_interval` seconds (0: all)."""
+    def predict_batch(self, batch: Batch) -> torch.Tensor:
+        """The embeddings, (N, D)."""
+        return self.net(_given_views(batch)[0]).float()
+
+    @validated
+    def predict(
+        self, inputs: Any, *, frame_interval: NonNegativeFloat | None = None, batch_size: PositiveInt = 64
+    ) -> Embeddings:
+        """Embed images, videos and folders of them.
+
+        frame_interval: seconds between a video's frames, or 0 for all (default: as in training)
+        batch_size: images embedded at once
+        """
         with self.predicting():
             return embed(self.net, self.facts, inputs, frame_interval, batch_size)
 
-    def predict_to(
-        self, inputs: list[str], output: Path, *, frame_interval: float | None = None, batch_size: Count = 64
-    ) -> None:
-        """frame_interval: seconds between a video's frames, or 0 for all (default: as in training)
-        batch_size: images embedded at once
-        """
-        self.predict(inputs, frame_interval=frame_interval, batch_size=batch_size).save(output)
+    def predict_to(self, inputs: list[str], output: Path, **options: Any) -> None:
+        self.predict(inputs, **options).save(output)
 
     @classmethod
     def convert(cls, source: Path) -> Self:
@@ -211,3 +284,21 @@ class SimCLR(Task):
     def export_graphs(self) -> dict[str, Graph]:
         size = self.facts["image_size"]
         return {"": Graph(self.net, {"images": torch.rand(2, 3, size, size)}, ["embeddings"])}
+
+
+def _has_labels(batch: Batch) -> bool:
+    return isinstance(batch.get("label"), torch.Tensor) and batch["label"].ndim == 1
+
+
+def _given_views(batch: Batch) -> list[torch.Tensor]:
+    """The images of the user's own batch: one tensor, or the two views that its transform made."""
+    require_parts(batch, "image")
+    images = batch["image"]
+    if isinstance(images, torch.Tensor):
+        second = batch.get("label")
+        return [images, second] if isinstance(second, torch.Tensor) and second.shape == images.shape else [images]
+    if len(images) == 2 and isinstance(images[0], torch.Tensor) and images[0].ndim == 4:  # a DataLoader's collation
+        return list(images)
+    if all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in images):
+        return [torch.stack(views) for views in zip(*images, strict=True)]
+    return [images]

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from project.data import video
+from project.data.formats import video
 from project.data.inputs import Input, find_inputs, in_batches, read_inputs
 from project.data.scan import IMAGE_ENDINGS, VIDEO_ENDINGS
 from project.data.threads import stream_map
 from project.data.windows import centre_view
-from project.files import PathLike, atomic
+from project.files import PathLike, write_arrays
 from project.tasks.simclr.network import Encoder
 from project.tasks.simclr.recordings import is_video
 
-Place = tuple[str, float]  # a path, and a time in it
+Origin = tuple[str, float]  # a path, and a time in it
 
 
 class Embeddings(NamedTuple):
@@ -29,8 +29,7 @@ class Embeddings(NamedTuple):
     embeddings: np.ndarray  # the backbone's pooled features, float32 (N, D)
 
     def save(self, path: PathLike) -> None:
-        with atomic(path) as partial, partial.open("wb") as file:
-            np.savez(file, **self._asdict())
+        write_arrays(path, self._asdict())
 
 
 def embed(
@@ -41,12 +40,12 @@ def embed(
     def view(image: np.ndarray) -> np.ndarray:
         return centre_view(image, facts["image_size"], frame=facts["frame"])
 
-    def frames(entry: Input) -> Iterator[tuple[Place, np.ndarray]]:
+    def frames(entry: Input) -> Iterator[tuple[Origin, np.ndarray]]:
         picks = video.Ticks(interval)
         picked = (frame for frame in video.frames(entry.source) if picks(frame[0]))
         return stream_map(lambda frame: ((entry.name, frame[0]), view(frame[1]())), picked)
 
-    def samples() -> Iterator[tuple[Place, np.ndarray]]:
+    def samples() -> Iterator[tuple[Origin, np.ndarray]]:
         found = find_inputs(inputs, IMAGE_ENDINGS | VIDEO_ENDINGS)
         for videos, entries in itertools.groupby(found, lambda e: isinstance(e.source, Path) and is_video(e.name)):
             if videos:
@@ -54,10 +53,10 @@ def embed(
             else:
                 yield from (((e.name, math.nan), image) for e, image in read_inputs(entries, view, facts["exif"]))
 
-    places: list[Place] = []
+    origins: list[Origin] = []
     embeddings = []
     for tags, images in in_batches(samples(), batch_size, net.normalise.mean.device):
-        places += tags
+        origins += tags
         embeddings.append(net(images).float().cpu())
-    paths, times = zip(*places, strict=True)
+    paths, times = zip(*origins, strict=True)
     return Embeddings(np.array(paths), np.array(times), torch.cat(embeddings).numpy())

@@ -9,11 +9,11 @@ from pathlib import PurePosixPath
 
 import numpy as np
 
-from project.data import video
 from project.data.decode import encode_jpeg
-from project.data.pack import Pack
-from project.data.packing import Item, Place, Source
+from project.data.formats import video
 from project.data.scan import VIDEO_ENDINGS, Listing, ending
+from project.data.store.pack import Pack
+from project.data.store.packing import Item, Place, Source
 
 _FRAME_QUALITY = 95
 

@@ -8,17 +8,18 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from PIL import Image
+from pydantic import NonNegativeFloat, PositiveInt
 
 from project.data import seeding
 from project.data.folders import split_folder
-from project.data.pipelines import Pipeline
 from project.data.samples import Batch
 from project.data.scan import existing_folder, subfolder
 from project.data.scenes import demo_folder, make_scene
-from project.engine.arguments import Amount, Count
-from project.engine.checkpoint import ENTRY, read_checkpoint
+from project.data.transforms.pipelines import Pipeline
+from project.engine.checkpoint.files import read_checkpoint
+from project.engine.checkpoint.migrations import ENTRY
+from project.engine.checkpoint.weights import load_exactly, strip_prefix
 from project.engine.datamodule import DataModule
-from project.engine.weights import load_exactly, under
 from project.errors import UserError
 from project.files import PathLike, absolute
 from project.tasks.view_synthesis import maps
@@ -50,18 +51,18 @@ class PhotoData(DataModule):
 
     of_root = ("val_root",)
 
-    image_size: Count | tuple[Count, Count] = (256, 384)  # type: ignore[assignment]
+    image_size: PositiveInt | tuple[PositiveInt, PositiveInt] = (256, 384)  # type: ignore[assignment]
     val_root: PathLike | None = None
-    val_stride: Count = 1
+    val_stride: PositiveInt = 1
     depth: bool = False
     estimator: str = DEFAULT_ESTIMATOR
     estimator_depth: bool | None = None
-    translation: tuple[Amount, Amount, Amount] = (0.2, 0.0, 0.0)
-    rotation: tuple[Amount, Amount, Amount] = (0.0, 0.0, 0.0)
+    translation: tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat] = (0.2, 0.0, 0.0)
+    rotation: tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat] = (0.0, 0.0, 0.0)
     translation_signs: tuple[Sign, Sign, Sign] = (0, 0, 0)
     rotation_signs: tuple[Sign, Sign, Sign] = (0, 0, 0)
     antialias: bool = True
-    pack_size: Count | None = None
+    pack_size: PositiveInt | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -152,7 +153,7 @@ class PhotoData(DataModule):
 class InpaintingData(PhotoData):
     """Photos with the holes that a moved camera leaves. The settings are `PhotoData`'s."""
 
-    batch_size: Count = 8
+    batch_size: PositiveInt = 8
 
     def maker(self) -> Callable[..., Batch]:
         return make_holes
@@ -171,7 +172,7 @@ class ViewSynthesisData(PhotoData):
     poisson: whether the inpainter's colours are merged into their surroundings, or just pasted.
     """
 
-    batch_size: Count = 4
+    batch_size: PositiveInt = 4
     inpainter_checkpoint: PathLike | None = None
     poisson: bool = True
 
@@ -179,6 +180,9 @@ class ViewSynthesisData(PhotoData):
         super().__post_init__()
         self.inpainter_checkpoint = self.inpainter_checkpoint and absolute(self.inpainter_checkpoint)
         self.pairs = PairMaker(poisson=self.poisson)
+
+    def adopt(self, facts: dict[str, Any]) -> None:
+        self.pairs.planes = facts.get("planes", self.pairs.planes)
 
     def maker(self) -> PairMaker:
         if self.inpainter_checkpoint and self.pairs.inpainter is None:
@@ -195,5 +199,5 @@ def load_inpainter(path: PathLike) -> Inpainter:
         raise UserError(f"data.inpainter_checkpoint: {path} is a checkpoint of {task}. Give one of task=inpainting.")
     settings = checkpoint["hyper_parameters"]
     inpainter = Inpainter(settings["width"], settings["blocks"], settings["refine"])
-    load_exactly(inpainter, under(checkpoint["state_dict"], "net.inpainter."), path)
+    load_exactly(inpainter, strip_prefix(checkpoint["state_dict"], "net.inpainter."), path)
     return inpainter.requires_grad_(False).eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]

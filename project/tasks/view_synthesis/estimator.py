@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 from tqdm import tqdm
 
-from project.data.cache import cache_root, check_space, digest
-from project.data.pack import Pack
+from project.data.store.cache import cache_root, check_space, digest
+from project.data.store.pack import Pack
 from project.data.threads import stream_map
 from project.engine.backbones import download_error, quiet_transformers
 from project.errors import UserError

@@ -8,13 +8,13 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 import numpy as np
 import pydantic
 import torch
+from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from project.data import pictures
 from project.data.samples import Batch
-from project.engine.arguments import Amount, Count
-from project.engine.optimizer import Group
-from project.engine.rows import Rows
+from project.engine.optim.optimizer import ParameterGroup
+from project.engine.scoring import Rows
 from project.engine.task import Facts, Graph, Settings, Task
 from project.errors import SharedError, UserError
 from project.files import PathLike, atomic
@@ -73,15 +73,15 @@ class Inpainting(Task):
     def __init__(
         self,
         *,
-        width: Count = 64,
-        blocks: Count = 8,
+        width: PositiveInt = 64,
+        blocks: PositiveInt = 8,
         refine: bool = False,
-        critic_rate: Amount = 0.1,
-        matching_weight: Amount = 10.0,
-        edge_pixel_weight: Amount = 0.0,
-        adversarial_weight: Amount = 0.1,
-        perceptual_weight: Amount = 0.1,
-        style_weight: Amount = 250.0,
+        critic_rate: NonNegativeFloat = 0.1,
+        matching_weight: NonNegativeFloat = 10.0,
+        edge_pixel_weight: NonNegativeFloat = 0.0,
+        adversarial_weight: NonNegativeFloat = 0.1,
+        perceptual_weight: NonNegativeFloat = 0.1,
+        style_weight: NonNegativeFloat = 250.0,
         vgg_weights: Literal["pretrained"] | None = "pretrained",
         weights: PathLike | None = None,
         optimizer: Settings = None,
@@ -89,7 +89,7 @@ class Inpainting(Task):
     ) -> None:
         super().__init__(weights, optimizer, schedule)
         self.loss_weights = InpaintingWeights(
-            *(self.arguments[f"{term.name}_weight"] for term in fields(InpaintingWeights))
+            *(self.hparams[f"{term.name}_weight"] for term in fields(InpaintingWeights))
         )
 
     @property
@@ -112,9 +112,9 @@ class Inpainting(Task):
     def forward(self, image: Tensor, disparity: Tensor, edges: Tensor, hole: Tensor) -> Guess:
         return self.net.inpainter(image, disparity, edges, hole)
 
-    def parameter_groups(self) -> list[Group]:
+    def parameter_groups(self) -> list[ParameterGroup]:
         rate = self.settings.critic_rate * self.optimizer_settings.lr
-        return [Group(self.net.inpainter), Group(self.net.critics, rate, clip_set="critics")]
+        return [ParameterGroup(self.net.inpainter), ParameterGroup(self.net.critics, rate, clip_set="critics")]
 
     def losses(self, batch: Batch) -> Terms:
         own, vgg = self.settings, None

@@ -10,15 +10,16 @@ import numpy as np
 import pydantic
 import torch
 import torch.nn.functional as F
+from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from project.data import pictures
 from project.data.samples import Batch
-from project.engine.arguments import Amount, Positive, Share
+from project.engine.arguments import Fraction
 from project.engine.backbones import create_backbone
-from project.engine.rows import Rows
+from project.engine.checkpoint.weights import load_exactly
+from project.engine.scoring import Rows
 from project.engine.task import Facts, Graph, Settings, Task
-from project.engine.weights import load_exactly
 from project.errors import SharedError, UserError, require
 from project.files import PathLike
 from project.tasks.view_synthesis import maps, results, writers
@@ -75,18 +76,18 @@ class ViewSynthesis(Task):
         *,
         backbone_args: Settings = None,
         planes: PlaneCount = 32,
-        width: Positive = 1.0,
-        phases: tuple[Share, Share] = (0.25, 0.75),
-        l1_weight: Amount = 1.0,
-        ssim_weight: Amount = 1.0,
-        disparity_weight: Amount = 1.0,
-        occlusion_weight: Amount = 5.0,
-        frequency_weight: Amount = 10.0,
-        smoothness_weight: Amount = 0.01,
-        perceptual_weight: Amount = 0.1,
-        rank_weight: Amount = 100.0,
-        assignment_weight: Amount = 10.0,
-        imitation_weight: Amount = 10.0,
+        width: PositiveFloat = 1.0,
+        phases: tuple[Fraction, Fraction] = (0.25, 0.75),
+        l1_weight: NonNegativeFloat = 1.0,
+        ssim_weight: NonNegativeFloat = 1.0,
+        disparity_weight: NonNegativeFloat = 1.0,
+        occlusion_weight: NonNegativeFloat = 5.0,
+        frequency_weight: NonNegativeFloat = 10.0,
+        smoothness_weight: NonNegativeFloat = 0.01,
+        perceptual_weight: NonNegativeFloat = 0.1,
+        rank_weight: NonNegativeFloat = 100.0,
+        assignment_weight: NonNegativeFloat = 10.0,
+        imitation_weight: NonNegativeFloat = 10.0,
         lpips: bool = True,
         vgg_weights: Literal["pretrained"] | None = "pretrained",
         weights: PathLike | None = None,
@@ -96,7 +97,7 @@ class ViewSynthesis(Task):
         super().__init__(weights, optimizer, schedule)
         if phases[0] > phases[1]:
             raise UserError(f"model.phases={list(phases)} are the starts of phases 2 and 3. Put the smaller first.")
-        self.loss_weights = Weights(*(self.arguments[f"{term.name}_weight"] for term in fields(Weights)))
+        self.loss_weights = Weights(*(self.hparams[f"{term.name}_weight"] for term in fields(Weights)))
         self._announced = 0
 
     @property
@@ -109,11 +110,13 @@ class ViewSynthesis(Task):
         return 1 + sum(self.global_step >= round(share * self.total_steps) for share in self.settings.phases)
 
     def derive(self, data: ViewSynthesisData, inherited: Facts | None) -> Facts:
-        return data.facts()
+        return data.facts() | {"planes": self.settings.planes}
 
-    def prepare(self, data: Any) -> None:
-        super().prepare(data)
-        data.pairs.planes = self.settings.planes
+    def create(self, facts: Facts, pretrained: bool = False) -> Self:
+        return super().create(facts | {"planes": self.settings.planes}, pretrained)
+
+    def network_suits(self, facts: Facts) -> bool:
+        return True
 
     def build(self, pretrained: bool) -> Predictor:
         own = self.settings
@@ -138,7 +141,6 @@ class ViewSynthesis(Task):
         return self.net(image, disparity)
 
     def on_train_start(self) -> None:
-        super().on_train_start()
         world = self.trainer.world_size
         if self.data.global_batch(world) == world and max(self.data.size) <= 128:
             raise SharedError("Batch norm needs two samples a device at this size. Raise data.batch_size.")

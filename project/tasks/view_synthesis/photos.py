@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from project.data.decode import Kind
-from project.data.loader import upload
-from project.data.pack import Pack
-from project.data.packing import Item, Source
-from project.data.pipelines import Pipeline, checked
 from project.data.samples import Batch, Request, Samples
 from project.data.scan import Listing, listed, scan, scan_images, subfolder
-from project.errors import UserError, some
+from project.data.store.pack import Pack
+from project.data.store.packing import Item, Source
+from project.data.streams import upload
+from project.data.transforms.pipelines import Pipeline, require_rgb
+from project.errors import UserError, format_list
 from project.tasks.view_synthesis import maps
 from project.tasks.view_synthesis.camera import Poses
 from project.tasks.view_synthesis.estimator import Estimator
@@ -54,8 +54,9 @@ class Layout(NamedTuple):
         files = list(map(maps.MapFolder.of(self.maps.root, self.maps).find, self.photos))
         if not any(files):
             raise UserError(
-                f"No file in {self.maps.root} is named like a photo: it has {some(self.maps, 2)}, and the photos are "
-                f"{some(self.photos, 2)}. Give each map its photo's name, or remove the folder to have them estimated."
+                f"No file in {self.maps.root} is named like a photo: it has {format_list(self.maps, 2)}, and the "
+                f"photos are {format_list(self.photos, 2)}. Give each map its photo's name, or remove the folder to "
+                "have them estimated."
             )
         return files
 
@@ -131,7 +132,7 @@ class Photos(Samples):
         image = maps.resized(self.photos.image(row), (len(disparity), disparity.shape[1]), self.antialias)
         if self.pipeline:
             changed = self.pipeline(request.sample_seed(index), image=image.copy(), mask=disparity)
-            size = maps.cover_size(checked(changed["image"]).shape[:2], self.size)  # type: ignore[arg-type]
+            size = maps.cover_size(require_rgb(changed["image"]).shape[:2], self.size)  # type: ignore[arg-type]
             image = maps.resized(changed["image"], size, self.antialias)
             disparity = maps.sharpened(maps.resized(changed["mask"].clip(0, 1), size))
         top, left = (offset * np.subtract(disparity.shape, self.size)).astype(int)

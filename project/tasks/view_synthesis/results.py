@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from project.data import pictures
-from project.data.tables import write_table
-from project.engine.rows import Rows
+from project.data.formats.tables import write_table
+from project.engine.scoring import Rows
 from project.tasks.view_synthesis.photos import Photos
 from project.tasks.view_synthesis.stereo import StereoPairs
 

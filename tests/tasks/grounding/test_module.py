@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import project
-from project.engine.config import compose
+from project.cli.config import compose
 from project.tasks.grounding import Grounding
 from project.tasks.grounding.metrics import paired_iou
 from tests import support
@@ -58,7 +58,7 @@ def test_the_original_recipe_has_the_published_rates(name):
     config = compose("train", ["recipe=grounding/original_bert"])
     model = Grounding(lagged_schedule=config["model"]["lagged_schedule"], schedule=config["schedule"])
     model.steps_per_epoch, model.total_steps = 3, 3 * given["epochs"]
-    rates = [config["optimizer"]["lr"] * model.rate_factor(step) for step in range(model.total_steps)]
+    rates = [config["optimizer"]["lr"] * model.lr_factor(step) for step in range(model.total_steps)]
     close(rates, np.repeat(expected["lr"], 3), tolerance)
     assert config["model"]["text_lr"] == config["optimizer"]["lr"] and "bert" in config["model"]["text_encoder"]
 

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torchvision.transforms import InterpolationMode, v2
 
-from project.tasks.imagenet import ImageNetData, mixing, policy
+from project.data.transforms import policy
+from project.tasks.imagenet import ImageNetData, mixing
 from project.tasks.imagenet.loss import classification_loss, targets
 from tests.support import photo
 

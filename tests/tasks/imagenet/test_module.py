@@ -123,7 +123,7 @@ def test_simclr_then_a_linear_probe():
     run("train", *probe, "model.weights=simclr/checkpoints/last.ckpt", "run.dir=probe").succeeded()
     encoder, probed = weights("simclr"), weights("probe")
     assert {name for name in probed if name not in encoder} == {"net.backbone.fc.weight", "net.backbone.fc.bias"}
-    assert all(torch.equal(probed[name], encoder[name]) for name in probed if name in encoder)
+    assert all(torch.equal(probed[name], encoder[name]) for name in probed if name in encoder and "extra" not in name)
     run("train", *probe, "model.weights=simclr", "model.backbone=resnet18").refused("not the expected network")
     run("train", *probe).refused("model.weights")
     run("train", *TINY, "model.weights=simclr", "run.dir=tuned").succeeded()

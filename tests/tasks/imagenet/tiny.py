@@ -1,5 +1,9 @@
 """The smallest run of this task, which the tests of the engine also use. It has all that carries state or chance."""
 
+import torch
+
+from tests.support import Habits
+
 TINY = {
     "imagenet": [
         "recipe=imagenet/demo",
@@ -20,3 +24,28 @@ TINY = {
     ]
 }
 PREDICT = {"imagenet": []}
+
+
+class Photos(torch.utils.data.Dataset):
+    classes = ["dark", "light"]
+
+    def __len__(self):
+        return 23
+
+    def __getitem__(self, index):
+        image = torch.rand(3, 16, 16, generator=torch.Generator().manual_seed(index))
+        return (image + index % 2) / 2, index % 2
+
+
+class Net(torch.nn.Module):
+    """Its `view` needs the usual memory layout."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.last = torch.nn.Conv2d(3, 4, 4, 4), torch.nn.Linear(64, 7)
+
+    def forward(self, images):
+        return self.last(self.conv(images).relu().view(len(images), -1))
+
+
+HABITS = {"imagenet": Habits(Photos, Net, {"smoothing": 0.3, "ema": None}, {"image_size": 24, "val_resize": 24})}

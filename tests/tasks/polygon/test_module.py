@@ -9,7 +9,8 @@ import shapely
 import torch
 
 import project
-from project.engine.config import CONF, compose
+from project.cli.config import compose
+from project.engine.configs import CONF
 from project.tasks.polygon.shapes import as_shapes
 from tests import support
 from tests.tasks.polygon import maps

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import project
 from benchmarks.polygon import decode_plainly
 from project.engine.batch_norm import synchronise_norms
-from project.engine.weights import under
+from project.engine.checkpoint.weights import strip_prefix
 from project.tasks.polygon import Polygon
 from project.tasks.polygon.decoding import Decoded, decode
 from project.tasks.polygon.greedy import legal
@@ -117,10 +117,10 @@ def test_converting_another_network_is_refused():
 
 @cases("score_net")
 def test_score_net_is_the_originals(given, expected, tolerance):
-    shapes = under(published_layout(4), "scorenet1.")
+    shapes = strip_prefix(published_layout(4), "scorenet1.")
     tensors = renamed({f"scorenet1.{name}": formula_tensor(name, shape) for name, shape in shapes.items()})
     net = ScoreNet(256, [256, 128, 64])
-    net.load_state_dict(under(tensors, "successor."))
+    net.load_state_dict(strip_prefix(tensors, "successor."))
     states = formula((2, 9, 256), given["c"])
     slots = (states[:, 1::2] + states[:, 2::2]) / 2
     close(net.eval()(slots), expected["eval"], tolerance)
@@ -220,7 +220,7 @@ def test_assignment(given, expected, tolerance):
 def test_schedule(given, expected, tolerance):
     model = Polygon()
     model.total_steps = given["total_steps"]
-    rates = [model.optimizer_settings.lr * model.rate_factor(step) for step in given["t"]]
+    rates = [model.optimizer_settings.lr * model.lr_factor(step) for step in given["t"]]
     np.testing.assert_allclose(rates, expected["lr"], atol=tolerance, rtol=0)
 
 

@@ -6,7 +6,7 @@ import pytest
 import shapely
 
 import project
-from project.engine.rows import gather_rows
+from project.engine.scoring import gather_rows
 from project.tasks.polygon import PolygonData, predict
 from project.tasks.polygon.decoding import Decoded
 from project.tasks.polygon.shapes import moved, parts, vertex_count

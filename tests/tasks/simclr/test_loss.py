@@ -52,7 +52,7 @@ def test_knn_reference(case, chunk):
         neighbours = Neighbours(double(case["queries"]), result["k"])
         for part in zip(bank.split(chunk), labels.split(chunk), strict=True):
             neighbours.add(*part)
-        assert neighbours.vote(case["num_classes"], result["temperature"]).tolist() == result["top1"]
+        assert neighbours.vote(result["temperature"]).tolist() == result["top1"]
 
 
 @cases("parameter_counts")

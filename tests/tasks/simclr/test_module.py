@@ -28,7 +28,7 @@ def first_step(devices, *overrides):
     gradients = {}
     model.after_step = lambda: gradients.update({name: p.grad.clone() for name, p in model.named_parameters()})
     trainer.fit(model, data)
-    return model.recent["nt_xent"], gradients
+    return model.loss_log.means["nt_xent"], gradients
 
 
 def test_two_ranks_give_the_loss_and_gradients_of_one():

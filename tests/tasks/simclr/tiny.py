@@ -1,5 +1,8 @@
 """The smallest run of this task, which the tests of the engine also use."""
 
+from tests.support import Habits
+from tests.tasks.imagenet.tiny import Net, Photos
+
 # 5 batches an epoch, and 13 validation samples, which neither 2 nor 3 devices divide.
 TINY = {
     "simclr": [
@@ -15,3 +18,4 @@ TINY = {
     ]
 }
 PREDICT = {"simclr": []}
+HABITS = {"simclr": Habits(Photos, Net, {"temperature": 0.3}, {"image_size": 24})}

@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 
 import project
+from project.cli.config import compose
 from project.data.samples import Request
-from project.engine.config import compose
 from project.tasks.simclr import SimCLR
 from project.tasks.view_synthesis import ViewSynthesisData
 from tests import support

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageSequence
 
 import project
-from project.data import video
+from project.data.formats import video
 from project.errors import UserError
 from project.tasks.view_synthesis import write
 from project.tasks.view_synthesis.camera import FOCAL, camera_path

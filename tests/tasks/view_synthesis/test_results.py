@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 
 import project
-from project.data import video
+from project.data.formats import video
 from project.tasks.view_synthesis import ViewSynthesis, ViewSynthesisData, maps, write
 from project.tasks.view_synthesis.estimator import Estimator
 from project.tasks.view_synthesis.writers import pointer_reach

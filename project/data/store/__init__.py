@@ -1,0 +1,1 @@
+"""The cache, and the packs of images that are kept in it."""

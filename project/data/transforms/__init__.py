@@ -1,0 +1,1 @@
+"""Batched crops, colour changes and policies, and users' own pipelines."""

@@ -1,0 +1,1 @@
+"""The callbacks that a run is made of."""

@@ -1,0 +1,1 @@
+"""Checkpoints: their files, their format's migrations, and loading and exporting what they hold."""

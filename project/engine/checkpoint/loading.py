@@ -1,0 +1,61 @@
+"""From a checkpoint, or a task's name, to its module."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from project.engine.arguments import construct, constructor_parameters, locate
+from project.engine.checkpoint.files import read_checkpoint
+from project.engine.checkpoint.migrations import ENTRY
+from project.engine.configs import task_targets
+from project.engine.devices import Precision, named_device
+from project.engine.task import Task
+from project.errors import UserError, suggest
+from project.files import PathLike
+
+log = logging.getLogger(__name__)
+
+
+def task_class(name: str) -> type[Task]:
+    targets = task_targets()
+    if name not in targets:
+        raise UserError(f"There is no task {name}.{suggest(name, targets)} There are: {', '.join(targets)}.")
+    return locate(targets[name], Task)
+
+
+def restore_task(checkpoint: dict[str, Any], source: object, changes: dict[str, Any] | None = None) -> Task:
+    kind = _stored_class(checkpoint[ENTRY])
+    accepted = constructor_parameters(kind)
+    arguments = {name: value for name, value in checkpoint["hyper_parameters"].items() if name in accepted}
+    task = construct(kind, arguments | (changes or {}), "model")
+    task.on_load_checkpoint(checkpoint)
+    try:
+        task.load_state_dict(checkpoint["state_dict"])
+    except RuntimeError as error:
+        raise UserError(f"{source} is not the expected network. {' '.join(str(error).split())[:500]}") from error
+    return task
+
+
+def load_task(source: PathLike, device: str = "auto", precision: Precision = "auto", **changes: Any) -> Task:
+    """Open a checkpoint for predicting. A task's name stands for its model that needs no training, if it has one."""
+    if isinstance(source, str) and source in task_targets() and not Path(source, "checkpoints").is_dir():
+        task = task_class(source).untrained()
+    else:
+        task = restore_task(read_checkpoint(source), source, changes)
+    task.predict_precision = precision
+    return task.to(named_device(device)).eval()
+
+
+def _stored_class(entry: dict[str, Any]) -> type[Task]:
+    """The checkpoint's class or, where that cannot be imported (a notebook's, say), a base that predicts alike."""
+    for path in [entry["class"], *entry["bases"]]:
+        try:
+            kind = locate(path, Task)
+        except UserError as error:
+            if error.__cause__ is None or path == (entry["bases"] or [path])[-1]:
+                raise
+        else:
+            break
+    if path != entry["class"]:
+        log.info("%s cannot be imported here. It changes only training, so it is opened as %s.", entry["class"], path)
+    return kind
