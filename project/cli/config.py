@@ -85,8 +85,8 @@ def _with_defaults(composed: DictConfig) -> Config:
     from project.engine.builder import default_settings
 
     given = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
-    defaults = default_settings(given.model.get("_target_"), given.data.get("_target_"))
-    merged = OmegaConf.merge({"seed": None, **defaults}, OmegaConf.to_container(given))  # type: ignore[arg-type]
+    defaults: Any = {"seed": None} | default_settings(given.model.get("_target_"), given.data.get("_target_"))
+    merged = OmegaConf.merge(defaults, OmegaConf.to_container(given))  # type: ignore[arg-type]
     return OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
 
 

@@ -245,11 +245,11 @@ class Task(LightningModule):
 
     @property
     def total_steps(self) -> int:
-        return self._run_length.total_steps
+        return self._run_length.total_steps if self._run_length else 1
 
     @property
     def steps_per_epoch(self) -> int:
-        return self._run_length.steps_per_epoch
+        return self._run_length.steps_per_epoch if self._run_length else 1
 
     @property
     def split_name(self) -> str:
