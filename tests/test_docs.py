@@ -16,6 +16,12 @@ def test_examples_run(page):
     assert "Traceback" not in run_page(page, sys.executable)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("page", sorted(f"tests/released/{path.name}" for path in ROOT.glob("tests/released/*.md")))
+def test_the_released_examples_run_unchanged(page):
+    assert "Traceback" not in run_page(page, sys.executable)
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere_and_commands_compose(page):
     for link in re.findall(r"\]\((?!http)([^)#]+)", (ROOT / page).read_text()):

@@ -1,6 +1,7 @@
 """Imports point one way: entry points, then tasks, then the engine, then the data layer."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -31,7 +32,7 @@ def reached(module, seen):
 
 
 @pytest.mark.parametrize(
-    "layer", ["data", "engine", *(f"tasks.{p.parent.name}" for p in PACKAGE.glob("tasks/*/module.py"))]
+    "layer", ["data", "engine", "cli", *(f"tasks.{p.parent.name}" for p in PACKAGE.glob("tasks/*/module.py"))]
 )
 def test_direction(layer):
     allowed = (
@@ -58,3 +59,9 @@ def test_networks_losses_and_metrics_know_no_framework():
         assert not {name.partition(".")[0] for name in reached(module, set())} & {"lightning", "hydra", "omegaconf"}, (
             module
         )
+
+
+def test_only_one_file_uses_lightnings_private_parts():
+    private = re.compile(r"\b(trainer|strategy|loop)\.(\w+\.)*_[a-z]|fit_loop|\._trainer\b|lightning\S* import .*\b_")
+    users = [name for name, path in MODULES.items() if private.search(path.read_text())]
+    assert users == ["project.engine.lightning_internals"]

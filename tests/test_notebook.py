@@ -20,6 +20,7 @@ def test_example_fits_predicts_and_shows_a_picture(devices):
     outputs = execute(notebook)
     text = "".join(output.get("text", "") for output in outputs)
     assert float(text.partition("kNN accuracy: ")[2][:4]) > 0.3 and f"{devices} devices" in text
+    assert float(text.partition("Top-1: ")[2][:4]) > 0.3
     assert any("image/png" in output.get("data", {}) for output in outputs)
 
 

@@ -16,7 +16,7 @@ from project.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_MUCH_WAITING = 0.3
+_HIGH_DATA_WAIT = 0.3
 
 
 def run_job(program: str, config: Config) -> None:
@@ -45,7 +45,7 @@ def _summary(run: Run) -> list[str]:
     ]
     if (waiting := metrics.get("train/data_wait")) is not None:
         lines.append(f"Waiting for data took {waiting:.0%} of the training time.")
-        if waiting > _MUCH_WAITING and getattr(run.data, "pack_size", 0) is None:
+        if waiting > _HIGH_DATA_WAIT and getattr(run.data, "pack_size", 0) is None:
             lines.append(
                 f"If the images are large, data.pack_size={2 * np.max(run.data.image_size)} shrinks them once."
             )

@@ -20,13 +20,13 @@ def split_folder(root: Path, split: str) -> Path | None:
 
 
 def folder_classes(pack: Pack) -> tuple[list[str], np.ndarray]:
-    """The sorted top-level folders of a pack of files, and each row's place among them. Loose files have class ''."""
+    """The sorted top-level folders of a pack of files, and each row's index among them. Loose files have class ''."""
     groups, codes = pack.groups()
-    classes, places = np.unique([group.partition("/")[0] for group in groups], return_inverse=True)
-    return classes.tolist(), places[codes]
+    classes, indices = np.unique([group.partition("/")[0] for group in groups], return_inverse=True)
+    return classes.tolist(), indices[codes]
 
 
 def relabel(labels: np.ndarray, names: list[str], classes: list[str]) -> np.ndarray:
-    """Turn places in `names` into places in `classes`, or -1 for a name that is not among them."""
-    places = {name: place for place, name in enumerate(classes)}
-    return np.array([places.get(name, -1) for name in names], np.int64)[labels]
+    """Turn indices of `names` into indices of `classes`, or -1 for a name that is not among them."""
+    indices = {name: index for index, name in enumerate(classes)}
+    return np.array([indices.get(name, -1) for name in names], np.int64)[labels]

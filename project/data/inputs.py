@@ -22,7 +22,7 @@ R = TypeVar("R")
 
 
 class Input(NamedTuple):
-    """A file, or an image in memory, whose `name` is then its place among the inputs."""
+    """A file, or an image in memory, whose `name` is then its number among the inputs."""
 
     name: str
     source: Any
@@ -46,9 +46,9 @@ def find_inputs(inputs: Any, endings: Collection[str] = IMAGE_ENDINGS) -> list[I
     """Expand one input or several. A folder stands for the files with one of `endings` in and below it."""
     single = isinstance(inputs, str | os.PathLike | Image.Image) or getattr(inputs, "ndim", 4) < 4
     found = []
-    for place, source in enumerate([inputs] if single else inputs):
+    for number, source in enumerate([inputs] if single else inputs):
         if not isinstance(source, str | os.PathLike):
-            found.append(Input(str(place), source))
+            found.append(Input(str(number), source))
         elif (path := Path(source).expanduser()).is_dir():
             listing = scan(path, endings)
             if not len(listing):

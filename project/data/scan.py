@@ -21,7 +21,7 @@ IMAGE_ENDINGS = frozenset(
     for ending in ("jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "heic", "heif", "avif")
 ) | {".ppm", ".pgm"}
 VIDEO_ENDINGS = frozenset({".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".mts", ".wmv"})
-_LITTER = frozenset({"__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir"})
+_SYSTEM_FILES = frozenset({"__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir"})
 
 
 def ending(name: str) -> str:
@@ -65,7 +65,9 @@ def subfolders(root: Path) -> list[str]:
     """The names of the folders in `root` that a scan would enter."""
     names = (entry.name for entry in os.scandir(root) if entry.is_dir())
     return sorted(
-        name for name in names if name[0] != "." and name not in _LITTER and not (root / name / RUN_MARKER).exists()
+        name
+        for name in names
+        if name[0] != "." and name not in _SYSTEM_FILES and not (root / name / RUN_MARKER).exists()
     )
 
 
@@ -87,7 +89,7 @@ def scan(root: Path, endings: Collection[str] = IMAGE_ENDINGS, quiet: bool = Fal
         with os.scandir(folder) as entries:
             for entry in entries:
                 name = entry.name
-                if name[0] == "." or name in _LITTER:
+                if name[0] == "." or name in _SYSTEM_FILES:
                     continue
                 if entry.is_dir():
                     folders.append(name)

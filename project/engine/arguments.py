@@ -76,7 +76,7 @@ def validate_arguments(
         if name not in parameters:
             names = ", ".join(parameters)
             raise UserError(f"{prefix}{name} is not a setting.{suggest(name, parameters)} There are: {names}.")
-        if value is parameters[name].default:
+        if value is parameters[name].default or parameters[name].annotation is Any:
             result[name] = value
             continue
         config = pydantic.ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)

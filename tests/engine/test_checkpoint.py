@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 from pathlib import Path
@@ -11,7 +12,7 @@ import project
 from tests.support import metrics, photo, run, weights, write_photos
 from tests.workloads import TINY
 
-STORED = Path(__file__).parent / "format_1"
+STORED = Path(__file__).parent / "format_1/simclr"
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +37,25 @@ def test_format_1_still_opens_predicts_and_resumes():
     run("evaluate", "checkpoint=run").succeeded()
     arguments = Path("run/arguments.txt").read_text().split()
     assert "from step 5" in run("train", *arguments, "trainer.max_epochs=2").succeeded().text
+
+
+@pytest.mark.parametrize(
+    "stored", sorted(Path(__file__).parent.glob("format_*/*/best.json")), ids=lambda path: "/".join(path.parts[-3:-1])
+)
+def test_stored_runs_score_the_same_and_resume_with_their_best_score(stored):
+    arguments = stored.with_name("arguments.txt").read_text().split()
+    folder = Path(arguments[-1].removeprefix("run.dir="))
+    shutil.copytree(stored.parent, folder)
+    shutil.copy(folder / "checkpoints/last.ckpt", folder / "checkpoints/best.ckpt")  # one epoch made both
+    run("evaluate", f"checkpoint={folder}", "run.dir=scores").succeeded()
+    # Processors differ in their rounding.
+    expected = {name: value for name, value in metrics(folder).items() if name.startswith("val/")}
+    assert {name: metrics("scores")[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    best = json.loads(stored.read_text())
+    assert f"from step {best['step']}" in run("train", *arguments, "trainer.max_epochs=2").succeeded().text
+    chosen = json.loads((folder / "best.json").read_text())
+    last, better = metrics(folder)[best["monitor"]], max if best["mode"] == "max" else min
+    assert chosen["score"] == pytest.approx(better(best["score"], last), rel=1e-3)
 
 
 def test_a_run_folder_named_like_a_task_is_that_run():

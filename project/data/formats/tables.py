@@ -14,13 +14,13 @@ from project.files import PathLike, atomic
 
 _SEPARATORS = ",\t;|"
 _HEADER_WITHIN = 20  # lines
-MOST_BYTES = 2**31
+MAX_BYTES = 2**31
 
 
 def read_text(path: PathLike) -> str:
     try:
-        if Path(path).stat().st_size > MOST_BYTES:
-            raise UserError(f"{path} is over {MOST_BYTES >> 30} GiB, the limit for a text file. Split it.")
+        if Path(path).stat().st_size > MAX_BYTES:
+            raise UserError(f"{path} is over {MAX_BYTES >> 30} GiB, the limit for a text file. Split it.")
         return Path(path).read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel: CSV UTF-8).") from error
@@ -42,7 +42,7 @@ def read_table(
     line that, by some separator, has all but the `optional` ones. Lines above it and empty rows are passed over.
     """
     text = read_text(path)
-    separator, header_line, header, places = _find_header(path, text, columns, optional)
+    separator, header_line, header, indices = _find_header(path, text, columns, optional)
     lines = io.StringIO(text)
     reader = csv.reader(itertools.islice(lines, header_line, None), delimiter=separator, **_dialect(separator))
     rows = []
@@ -57,7 +57,7 @@ def read_table(
                     f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}. "
                     f"Put quotes around values that contain {separator!r}."
                 )
-            rows.append((line, {name: cells[place] if place < len(cells) else "" for name, place in places.items()}))
+            rows.append((line, {name: cells[index] if index < len(cells) else "" for name, index in indices.items()}))
     except csv.Error as error:
         raise UserError(f"{path}, line {header_line + reader.line_num}: {error}. Check its quotes.") from error
     if not rows:
@@ -78,15 +78,15 @@ def _find_header(
             cell.strip() for cell in next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True))
         ]
         keys = [column_key(cell) for cell in header]
-        places = {}
+        indices = {}
         for column, names in columns.items():
             key = next((key for key in map(column_key, names) if key in keys), None)
             if key is not None:
-                places[column] = keys.index(key)
-        if all(column in places or column in optional for column in columns):
-            if twice := [header[place] for place in places.values() if keys.count(keys[place]) > 1]:
+                indices[column] = keys.index(key)
+        if all(column in indices or column in optional for column in columns):
+            if twice := [header[index] for index in indices.values() if keys.count(keys[index]) > 1]:
                 raise UserError(f"{path}, line {number}: two columns are named {twice[0]}. Rename or remove one.")
-            return separator, number, header, places
+            return separator, number, header, indices
     wanted = ", ".join(" or ".join(names) for column, names in columns.items() if column not in optional)
     first = next((line.strip()[:200] for line in head if line.strip()), "")
     raise UserError(f"{path} needs a header with these columns: {wanted}. Its first line is {first!r}.")

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 INDEX, BLOB = "index.arrow", "images.bin"
 _LAYOUT = 1  # raised when the files below change, so that older packs are rebuilt
 _RESIZED_QUALITY = 90
-_WORTH_MENTIONING = 1e8  # bytes
+_MIN_BYTES_TO_ANNOUNCE = 1e8  # bytes
 _SCHEMA = pa.schema(
     {
         "name": pa.large_binary(),
@@ -98,7 +98,7 @@ def _write(source: Source, short_side: int | None, folder: Path) -> None:
     in_place = source.placed and not short_side and (source.packed or size > free_space() // 2)
     check_space((0 if in_place else size) + 200 * (source.count or 0), source.root)
 
-    if source.size > _WORTH_MENTIONING:
+    if source.size > _MIN_BYTES_TO_ANNOUNCE:
         log.info("Checking and packing %s (%.1f GB). This is done once.", source.root, source.size / 1e9)
 
     def prepare(item: Item) -> tuple[Item, bytes, Header]:

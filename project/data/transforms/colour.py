@@ -10,7 +10,7 @@ import torch.nn.functional as F
 DRAWS = 12
 _BLENDS = 3  # brightness, contrast and saturation, which may each come before or after the hue shift
 _HUE, _GREY, _SIGMA = 18, 19, 20
-_MOST_TAPS = 17  # for sigma up to 2, the taps beyond hold under 3e-5 of the kernel
+_MAX_TAPS = 17  # for sigma up to 2, the taps beyond hold under 3e-5 of the kernel
 
 
 def grey(images: torch.Tensor) -> torch.Tensor:
@@ -19,9 +19,9 @@ def grey(images: torch.Tensor) -> torch.Tensor:
 
 def blend(images: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """Mix each image with its grey version and its mean grey level, by `weights` of shape (N, 3)."""
-    own, of_grey, of_mean = weights[..., None, None, None].unbind(1)
+    of_image, of_grey, of_mean = weights[..., None, None, None].unbind(1)
     greys = grey(images)
-    return torch.addcmul(of_grey * greys + of_mean * greys.mean((2, 3), keepdim=True), own, images).clamp(0, 1)
+    return torch.addcmul(of_grey * greys + of_mean * greys.mean((2, 3), keepdim=True), of_image, images).clamp(0, 1)
 
 
 def shift_hue(images: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
@@ -56,7 +56,7 @@ def blur(images: torch.Tensor, sigma: torch.Tensor, taps: int) -> torch.Tensor:
 
 def blur_taps(size: int) -> int:
     """The odd kernel size near a tenth of the image."""
-    return min(_MOST_TAPS, max(3, size // 10 | 1))
+    return min(_MAX_TAPS, max(3, size // 10 | 1))
 
 
 def distortions(factors: np.ndarray, order: np.ndarray, greyed: np.ndarray, sigma: np.ndarray) -> torch.Tensor:

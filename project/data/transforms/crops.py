@@ -26,8 +26,8 @@ class Crops:
     """Cuts windows out of a pack's images.
 
     On a CPU, threads decode and cut. On a GPU, a small set is uploaded once and cut there. Of a larger one, the GPU
-    decodes and cuts `gpu_share` of the JPEGs, while threads do the rest. The decoders' pixels differ slightly, so
-    the row picks the decoder, never the load. For training, a JPEG far larger than its views is decoded smaller.
+    decodes and cuts `gpu_share` of the JPEGs, while threads do the rest. Decoders differ by a few grey levels, so
+    each image always uses the same one. For training, a JPEG far larger than its views is decoded smaller.
     """
 
     def __init__(self, pack: Pack, gpu_share: float = 0.7) -> None:
@@ -82,22 +82,24 @@ class Crops:
     ) -> tuple[torch.Tensor, Callable[[], Any]]:
         views = torch.empty((len(rows), size, size, 3), dtype=torch.uint8, pin_memory=request.device.type == "cuda")
         target = views.numpy()
-        places: dict[int, list[int]] = {}
-        for place, row in enumerate(rows.tolist()):
-            places.setdefault(row, []).append(place)
+        slots: dict[int, list[int]] = {}
+        for slot, row in enumerate(rows.tolist()):
+            slots.setdefault(row, []).append(slot)
 
         # Validation sees the pixels that `predict` does.
         reducible = (shrinkage(windows) >= 4) & (request.epoch != VALIDATION_EPOCH and not self.pack.kept)
 
         def cut_all(row: int) -> None:
-            own, pack = windows[places[row]], self.pack
-            factor = reduction(own) if reducible[places[row][0]] and pack.kind[row] == Kind.BASELINE_JPEG else 1
+            row_windows, pack = windows[slots[row]], self.pack
+            factor = reduction(row_windows) if reducible[slots[row][0]] and pack.kind[row] == Kind.BASELINE_JPEG else 1
             image = decode_reduced(pack.encoded(row), factor, pack.orientation[row]) if factor > 1 else None
-            image, own = (pack.image(row), own) if image is None else (image, reduced(own, factor))
-            for place, window in zip(places[row], own, strict=True):
-                target[place] = cut(image, window, size)
+            image, row_windows = (
+                (pack.image(row), row_windows) if image is None else (image, reduced(row_windows, factor))
+            )
+            for slot, window in zip(slots[row], row_windows, strict=True):
+                target[slot] = cut(image, window, size)
 
-        return views, start_map(cut_all, list(places), threads)
+        return views, start_map(cut_all, list(slots), threads)
 
     def _stays_resident(self, device: torch.device) -> bool:
         return self.pack.kept and self.pack.starts[-1] <= _RESIDENT_SHARE * device_memory(device)

@@ -53,9 +53,9 @@ class Pipeline:
     def views(self, pack: Pack, rows: np.ndarray, size: int, request: Request, purpose: str = "") -> np.ndarray:
         """A view (size, size, 3) of each of `rows`, one per requested sample. Other sizes are centre-cropped to fit."""
         views = np.empty((len(rows), size, size, 3), np.uint8)
-        for place, (row, index) in enumerate(zip(rows.tolist(), request.indices.tolist(), strict=True)):
+        for slot, (row, index) in enumerate(zip(rows.tolist(), request.indices.tolist(), strict=True)):
             image = self(request.sample_seed(index, purpose), image=pack.image(row).copy())["image"]
-            views[place] = centre_view(require_rgb(image), size)
+            views[slot] = centre_view(require_rgb(image), size)
         return views
 
 

@@ -91,8 +91,8 @@ def _blend(images: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     smooth[..., 1:-1, 1:-1] = (
         across[:, :, :-2] + across[:, :, 1:-1] + across[:, :, 2:] + 4 * images[..., 1:-1, 1:-1]
     ) / 13
-    own, of_smooth = weights[:, 0, None, None, None], weights[:, 3, None, None, None]
-    return blend(images + smooth * (of_smooth / own), weights[:, :3]).mul_(255).round_()
+    of_image, of_smooth = weights[:, 0, None, None, None], weights[:, 3, None, None, None]
+    return blend(images + smooth * (of_smooth / of_image), weights[:, :3]).mul_(255).round_()
 
 
 def _table_settings(chosen: np.ndarray, magnitude: np.ndarray, size: int) -> np.ndarray:

@@ -22,7 +22,7 @@ from project.tasks.imagenet.sources import Labelled, Root
 log = logging.getLogger(__name__)
 
 _CROP_SHARE = 0.875
-MOST_CLASSES = 100_000
+MAX_CLASSES = 100_000
 
 
 @dataclass(eq=False, kw_only=True)
@@ -121,10 +121,10 @@ class ImageNetData(DataModule):
         return whole.only(~held), whole.only(~held if self.split == "train" else held)
 
     def _check_classes(self, train: Labelled) -> None:
-        if not 2 <= len(self.classes) <= MOST_CLASSES:
+        if not 2 <= len(self.classes) <= MAX_CLASSES:
             raise UserError(
                 f"{train.pack.root} has {len(self.classes):,} classes ({format_list(self.classes)}), and training "
-                f"takes 2 to {MOST_CLASSES:,}. Check that data.root is the folder that holds the class folders."
+                f"takes 2 to {MAX_CLASSES:,}. Check that data.root is the folder that holds the class folders."
             )
         log.info("%s classes: %s", f"{len(self.classes):,}", format_list(self.classes, 10))
         if empty := set(self.classes) - {train.names[label] for label in np.unique(train.labels)}:

@@ -72,4 +72,4 @@ def _devkit_labels(file: Path) -> dict[str, str]:
     except Exception as error:
         raise UserError(f"Cannot read the devkit's {file.with_name('meta.mat')}: {error}") from error
     ids = {str(int(synset["ILSVRC2012_ID"])): synset["WNID"] for synset in synsets if not synset["num_children"]}
-    return {str(number): ids.get(own, "") for number, own in enumerate(read_text(file).split(), 1)}
+    return {str(number): ids.get(devkit_id, "") for number, devkit_id in enumerate(read_text(file).split(), 1)}

@@ -12,10 +12,10 @@ ERASING_DRAWS = 2 * _TRIES + 3
 def shift(images: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
     """Move each image by its (y, x) `offsets`, as a crop from a reflected border does."""
     last = images.shape[-1] - 1
-    places = torch.arange(last + 1, device=images.device) + offsets[..., None]  # (N, 2, S)
-    places = last - (last - places.abs()).abs()
+    pixels = torch.arange(last + 1, device=images.device) + offsets[..., None]  # (N, 2, S)
+    pixels = last - (last - pixels.abs()).abs()
     each = torch.arange(len(images), device=images.device)[:, None, None]
-    return images.permute(0, 2, 3, 1)[each, places[:, 0, :, None], places[:, 1, None, :]].permute(0, 3, 1, 2)
+    return images.permute(0, 2, 3, 1)[each, pixels[:, 0, :, None], pixels[:, 1, None, :]].permute(0, 3, 1, 2)
 
 
 def erasing_boxes(draws: np.ndarray, size: int, chance: float) -> np.ndarray:
@@ -50,11 +50,11 @@ def erase_and_mix(images: torch.Tensor, erased: torch.Tensor, mix: torch.Tensor)
     # Planes and arithmetic in place, because a CPU vectorises neither `where` nor a mask over interleaved channels.
     images, blank = images.contiguous() / 255, _inside(erased, images.shape[-1])
     images = images.mul_(1 - blank).addcmul_(blank, fill)
-    own = (1 - _inside(mix[None, BOX], images.shape[-1])) * mix[MIXUP_WEIGHT]
-    return images.roll(1, 0).mul_(1 - own).addcmul_(images, own)
+    weight = (1 - _inside(mix[None, BOX], images.shape[-1])) * mix[MIXUP_WEIGHT]
+    return images.roll(1, 0).mul_(1 - weight).addcmul_(images, weight)
 
 
 def _inside(boxes: torch.Tensor, size: int) -> torch.Tensor:
-    places = torch.arange(size, device=boxes.device)
-    within = ((places >= boxes[:, :2, None]) & (places < boxes[:, 2:, None])).float()  # (N, 2, S)
+    pixels = torch.arange(size, device=boxes.device)
+    within = ((pixels >= boxes[:, :2, None]) & (pixels < boxes[:, 2:, None])).float()  # (N, 2, S)
     return within[:, None, 0, :, None] * within[:, None, 1, None, :]

@@ -13,7 +13,7 @@ from project.tasks.imagenet.metrics import confusion, per_class
 from project.tasks.imagenet.predict import predictions, write_predictions
 from project.tasks.imagenet.wordnet import readable
 
-_MOST_CONFUSED = 2000  # classes in confusion.csv, which grows with their square
+_MAX_CONFUSION_CLASSES = 2000  # classes in confusion.csv, which grows with their square
 _SHOWN_CLASSES, _CELL = 12, 44
 
 
@@ -22,7 +22,7 @@ def write_reports(rows: Rows, data: DataModule, classes: list[str], folder: Path
     counts, shares = per_class(ranked[:, 0], labels, len(classes))
     lines = zip(classes, map(readable, classes), counts.tolist(), shares.tolist(), strict=True)
     write_table(folder / "per_class.csv", ["label", "name", "images", "top1"], (line for line in lines if line[2]))
-    if len(torch.cat([labels, ranked[:, 0]]).unique()) <= _MOST_CONFUSED:
+    if len(torch.cat([labels, ranked[:, 0]]).unique()) <= _MAX_CONFUSION_CLASSES:
         present, matrix = confusion(ranked[:, 0], labels)
         names = [classes[index] for index in present.tolist()]
         lines = ([name, *line] for name, line in zip(names, matrix.tolist(), strict=True))  # type: ignore[assignment]

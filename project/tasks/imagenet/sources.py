@@ -21,7 +21,7 @@ _SPLIT_WORDS = {*split_names("train"), *split_names("val")}
 
 
 class Labelled(NamedTuple):
-    """`labels` are places in `names`, one for each of the pack's `rows`. A name may have no images."""
+    """`labels` are indices of `names`, one for each of the pack's `rows`. A name may have no images."""
 
     pack: Pack
     rows: np.ndarray

@@ -9,14 +9,14 @@ def unit(projections: torch.Tensor) -> torch.Tensor:
     return F.normalize(projections.to(torch.promote_types(projections.dtype, torch.float32)), dim=-1)
 
 
-def nt_xent(own: torch.Tensor, every: torch.Tensor, start: int, temperature: float) -> torch.Tensor:
-    """The mean loss of the unit vectors `own` (2N, D), which hold N first views and then their N second views.
+def nt_xent(anchors: torch.Tensor, candidates: torch.Tensor, start: int, temperature: float) -> torch.Tensor:
+    """The mean loss of the unit vectors `anchors` (2N, D), which hold N first views and then their N second views.
 
-    They are scored against `every` (M, D), in which they stand from row `start` on. All others there are negatives.
+    They are scored against `candidates` (M, D), in which they stand from row `start` on. All others are negatives.
     """
-    count = len(own)
-    with torch.autocast(own.device.type, enabled=False):
-        logits = own @ every.T / temperature  # (2N, M)
-        rows = torch.arange(count, device=own.device)
-        itself = torch.arange(len(every), device=own.device) == (start + rows)[:, None]
+    count = len(anchors)
+    with torch.autocast(anchors.device.type, enabled=False):
+        logits = anchors @ candidates.T / temperature  # (2N, M)
+        rows = torch.arange(count, device=anchors.device)
+        itself = torch.arange(len(candidates), device=anchors.device) == (start + rows)[:, None]
         return F.cross_entropy(logits.masked_fill(itself, -torch.inf), start + (rows + count // 2) % count)

@@ -56,7 +56,7 @@ def find_clips(listing: Listing) -> dict[str, list[str]]:
 
 
 def _natural(name: str) -> list[int | str]:
-    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", PurePosixPath(name).stem))]
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", PurePosixPath(name).stem))]
 
 
 def frame_source(listing: Listing, fps: float, interval: float, gap: float | None) -> Source:

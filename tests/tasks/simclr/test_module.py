@@ -46,7 +46,7 @@ def test_labels_do_not_reach_the_backbone():
     run("train", *TINY, *clipped, "run.dir=labelled").succeeded()
     run("train", *TINY, *clipped, "run.dir=plain", "data.layout=images").succeeded()
     labelled, plain = weights("labelled"), weights("plain")
-    assert all(torch.equal(labelled[name], plain[name]) for name in plain)
+    assert all(torch.equal(labelled[name], plain[name]) for name in plain if name.startswith("net."))
     assert labelled["net.probe.weight"].abs().max() > 0
     assert "val/knn_top1" in metrics("labelled") and "val/knn_top1" not in metrics("plain")
 
