@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import logging
 import math
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import lightning
@@ -397,12 +399,15 @@ def test_loggers(logger, written):
         assert "val/top1" in Path("run/csv/version_0/metrics.csv").read_text()
 
 
-def test_callbacks_and_metrics_from_the_command_line():
+def test_callbacks_and_metrics_from_the_command_line(monkeypatch):
+    summary = BufferingHandler(10)
+    monkeypatch.setattr(logging.getLogger("lightning.pytorch.callbacks.model_summary"), "handlers", [summary])
     chosen = ["callbacks=[early_stopping,ema,lr_monitor,model_summary]", "callbacks.early_stopping.patience=1"]
     metric = ["metrics.f1={_target_:torchmetrics.F1Score,task:multiclass,num_classes:6,average:macro}"]
     longer = ["callbacks.early_stopping.min_delta=1", "trainer.max_epochs=9", "logger=csv", "run.dir=run"]
     text = run("train", *TINY["imagenet"], *chosen, *metric, *longer).succeeded().text
-    assert "Epoch 2," in text and "Epoch 3," not in text and "val/f1" in text and "net.backbone" in text
+    assert "Epoch 2," in text and "Epoch 3," not in text and "val/f1" in text
+    assert "net.backbone" in summary.buffer[0].getMessage()
     assert "averaging_state" in torch.load("run/checkpoints/best.ckpt")
 
 

@@ -84,8 +84,7 @@ class SimCLR(Task):
         self.head_width, self.projection_width, self.head_norm = head_width, projection_width, head_norm
         self.temperature, self.gather_negatives, self.mean, self.std = temperature, gather_negatives, mean, std
         self.neighbours, self.score_untrained = neighbours, score_untrained
-        self._batch_size = 256  # that of the user's own loader
-        self._labelled = False  # whether its batches have labels
+        self._labelled = False  # whether the user's own batches have labels
 
     @property
     def monitor(self) -> tuple[str, Literal["min", "max"]]:
@@ -103,7 +102,7 @@ class SimCLR(Task):
 
     @property
     def _global_batch(self) -> int:
-        return self._batch_size if self.data is None else self.data.batch_size
+        return SimCLRData.batch_size if self.data is None else self.data.batch_size
 
     def derive(self, data: SimCLRData, inherited: Facts | None) -> Facts:
         facts = {name: getattr(data, name) for name in ("classes", "image_size", "frame", "exif", "frame_interval")}
@@ -113,7 +112,6 @@ class SimCLR(Task):
         self._labelled = _has_labels(batches.first)
         images = _given_views(batches.first)[0]
         check_images(images, normalised=self.mean is not None and len(_given_views(batches.first)) == 2)
-        self._batch_size = len(images)
         classes = list(map(str, batches.dataset_attribute("classes") or ())) if self._labelled else []
         facts = {"classes": classes, "image_size": min(images.shape[2:]), "frame": None, "exif": True}
         return facts | {"frame_interval": SimCLRData.frame_interval} | self._kept_facts()
