@@ -15,12 +15,12 @@ from benchmarks.case import Case
 from project.data import seeding
 from project.data.scenes import make_scene
 from project.errors import require
-from project.tasks.polygon.decoding import Decoded, decode
-from project.tasks.polygon.greedy import legal
-from project.tasks.polygon.mosaic import origins
+from project.tasks.polygon.decoding.decode import Decoded, decode
+from project.tasks.polygon.decoding.greedy import legal
+from project.tasks.polygon.geo.mosaic import origins
+from project.tasks.polygon.geo.rasters import WGS84, reproject
 from project.tasks.polygon.network import Pix2Poly
 from project.tasks.polygon.predict import open_scenes
-from project.tasks.polygon.rasters import WGS84, reproject
 
 VERTICES = 44  # of a typical tile in a town
 _CRS, _EAST, _NORTH, _METRES = "EPSG:32633", 500_000, 5_000_000, 0.3

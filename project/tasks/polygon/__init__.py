@@ -3,5 +3,6 @@
 from project.tasks.polygon.data import PolygonData
 from project.tasks.polygon.module import Polygon
 from project.tasks.polygon.predict import Outlines
+from project.tasks.polygon.user_data import collate
 
-__all__ = ["Outlines", "Polygon", "PolygonData"]
+__all__ = ["Outlines", "Polygon", "PolygonData", "collate"]

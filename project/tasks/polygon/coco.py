@@ -1,4 +1,8 @@
-"""COCO's mask rasterisation and its AP and AR, which give pycocotools' numbers without needing it."""
+"""COCO's mask rasterisation and its AP and AR, which give pycocotools' numbers without needing it.
+
+torchmetrics' `MeanAveragePrecision` needs pycocotools, which the core install lacks. It also sizes a truth by its
+mask unless told otherwise, and keeps every mask until the end.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +13,7 @@ _FINE = 5  # COCO walks an outline on a grid this many times finer
 _THRESHOLDS = np.linspace(0.5, 0.95, 10)
 _RECALLS = np.linspace(0, 1, 101)
 _SIZES = {"": (0, np.inf), "_small": (0, 32**2), "_medium": (32**2, 96**2), "_large": (96**2, np.inf)}
-_MOST = 100  # detections per tile
+_MAX_DETECTIONS = 100  # detections per tile
 
 
 def rasterise(ring: np.ndarray, size: int) -> np.ndarray:
@@ -36,41 +40,42 @@ def rasterise(ring: np.ndarray, size: int) -> np.ndarray:
 
 
 class Matches(NamedTuple):
-    """One tile's detections, best first. `outcome` is (sizes, thresholds, detections): 1 hit, 0 miss, -1 ignored."""
+    """Detections, each tile's best first. Several tiles' matches are joined along each field's first axis."""
 
     confidence: np.ndarray
-    outcome: np.ndarray
-    truths: np.ndarray  # by size
+    rank: np.ndarray  # within the tile
+    outcome: np.ndarray  # (detections, sizes, thresholds): 1 hit, 0 miss, -1 ignored
+    truths: np.ndarray  # (tiles, sizes)
 
 
 def match(found: np.ndarray, confidence: np.ndarray, truth: np.ndarray, sizes: np.ndarray) -> Matches:
     """Match masks (count, size, size) greedily, at each threshold and for each class of the truths' `sizes`."""
-    order = np.argsort(-confidence, kind="stable")[:_MOST]
-    ours, theirs = (np.packbits(masks, axis=-1) for masks in (found[order], truth))
-    areas, true_areas = (np.bitwise_count(masks).sum((1, 2)) for masks in (ours, theirs))
+    order = np.argsort(-confidence, kind="stable")[:_MAX_DETECTIONS]
+    packed, true_packed = (np.packbits(masks, axis=-1) for masks in (found[order], truth))
+    areas, true_areas = (np.bitwise_count(masks).sum((1, 2)) for masks in (packed, true_packed))
     low, high = np.array(list(_SIZES.values())).T[..., None]
     counts = (sizes >= low) & (sizes <= high)  # (sizes, truths)
     outcome = np.where((areas >= low) & (areas <= high), 0, -1).astype(np.int8)[:, None].repeat(len(_THRESHOLDS), 1)
     free = np.ones((len(_SIZES), len(_THRESHOLDS), len(truth)), bool)
-    for place, mask in enumerate(ours if len(truth) else ()):
-        shared = np.bitwise_count(mask & theirs).sum((1, 2))
-        iou = shared / np.maximum(areas[place] + true_areas - shared, 1)
+    for index, mask in enumerate(packed if len(truth) else ()):
+        shared = np.bitwise_count(mask & true_packed).sum((1, 2))
+        iou = shared / np.maximum(areas[index] + true_areas - shared, 1)
         # A truth of the right size comes before any other, and of equals the last one wins.
         merit = (free & (iou >= _THRESHOLDS[:, None])) * (iou + counts[:, None])
         size, threshold = np.nonzero(merit.any(2))
         best = len(truth) - 1 - merit[size, threshold, ::-1].argmax(1)
         free[size, threshold, best] = False
-        outcome[size, threshold, place] = np.where(counts[size, best], 1, -1)
-    return Matches(confidence[order], outcome, counts.sum(1))
+        outcome[size, threshold, index] = np.where(counts[size, best], 1, -1)
+    return Matches(confidence[order], np.arange(len(order)), outcome.transpose(2, 0, 1), counts.sum(1)[None])
 
 
 def summarise(tiles: Sequence[Matches]) -> dict[str, float]:
     """COCO's twelve figures, less those of a size that no truth has."""
-    order = np.argsort(-np.concatenate([tile.confidence for tile in tiles]), kind="stable")
-    outcomes = np.concatenate([tile.outcome for tile in tiles], 2)[..., order]
-    ranks = np.concatenate([np.arange(len(tile.confidence)) for tile in tiles])[order]
+    matches = Matches(*map(np.concatenate, zip(*tiles, strict=True)))
+    order = np.argsort(-matches.confidence, kind="stable")
+    outcomes, ranks = matches.outcome[order].transpose(1, 2, 0), matches.rank[order]
     scores: dict[str, float] = {}
-    for size, outcome, truths in zip(_SIZES, outcomes, np.sum([tile.truths for tile in tiles], 0), strict=True):
+    for size, outcome, truths in zip(_SIZES, outcomes, matches.truths.sum(0), strict=True):
         if not truths:
             continue
         precision = [_average_precision(row[row >= 0], truths) for row in outcome]

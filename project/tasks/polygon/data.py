@@ -23,16 +23,16 @@ from project.data.store.pack import Pack
 from project.data.store.packing import Item, Place, Source
 from project.engine.arguments import to_builtin
 from project.engine.datamodule import DataModule
-from project.errors import UserError
+from project.errors import MissingSplit, UserError
 from project.files import PathLike
-from project.tasks.polygon.layouts import Survey
-from project.tasks.polygon.mosaic import Look
-from project.tasks.polygon.rasters import RASTER_ENDINGS
+from project.tasks.polygon.geo.layouts import SceneFinder
+from project.tasks.polygon.geo.mosaic import ImageryProfile
+from project.tasks.polygon.geo.rasters import RASTER_ENDINGS
+from project.tasks.polygon.geo.tiling import IMAGES, SUMMARY, TABLE, Tiler
+from project.tasks.polygon.geo.vectors import VECTOR_ENDINGS
+from project.tasks.polygon.samples import TileSamples, pipeline
 from project.tasks.polygon.shapes import apply
-from project.tasks.polygon.tiling import IMAGES, SUMMARY, TABLE, Cutter
 from project.tasks.polygon.tokens import Vocabulary
-from project.tasks.polygon.vectors import VECTOR_ENDINGS
-from project.tasks.polygon.views import Tiles, pipeline
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +63,7 @@ class PolygonData(DataModule):
     """
 
     of_root = ("labels_path", "layer", "area")
+    sample_keys = ("image", "shapes")
 
     batch_size: PositiveInt = 24
     val_batch_size: PositiveInt | None = 128
@@ -91,28 +92,41 @@ class PolygonData(DataModule):
     def demo_root(self, count: int) -> Path:
         return generated_scenes(count, self.image_size)
 
-    def read(self, root: Path, training: bool, look: Look | None = None) -> None:
+    def read(self, root: Path, training: bool, profile: ImageryProfile | None = None) -> None:
         self._reading = root, training
-        folder = self._cut(root, look)
+        folder = self._cut(root, profile)
         summary = json.loads((folder / SUMMARY).read_text(encoding="utf-8", errors="surrogateescape"))
-        self.scenes, self.kind, self.look = summary["scenes"], summary["geometry"], Look(**summary["look"])
+        self.scenes, self.kind, self.profile = summary["scenes"], summary["geometry"], ImageryProfile(**summary["look"])
         if self.kind == "lines" and self.order == "shuffled":
             raise UserError("data.order=shuffled would lose where each line starts. Use sorted or stored.")
         table = pa.ipc.open_file(pa.memory_map(str(folder / TABLE))).read_all()
         pack = self.pack(_source(root, folder, table, summary["unreadable"]))
         train, scored = self._split(table, pack, [split for split, _, _ in summary["unreadable"]], training)
-        self.validation = Tiles(pack, table, scored, self.kind, False) if len(scored) else None
+        if not len(scored) and self.split != "val":
+            raise MissingSplit(f"{root} has no samples in the split {self.split}. Check data.root and data.split.")
+        self.validation = TileSamples(pack, table, scored, self.kind, training=False) if len(scored) else None
         if training:
             steps = pipeline(self.augment, self.whole_pixels)
-            self.training = Tiles(pack, table, train, self.kind, True, steps, self.order, self.whole_pixels)
+            self.training = TileSamples(
+                pack,
+                table,
+                train,
+                self.kind,
+                training=True,
+                augment=steps,
+                order=self.order,
+                whole_pixels=self.whole_pixels,
+            )
         if self.root is not None:
-            metres = self.look.resolution
-            scale = f"{np.mean(metres):.3g} m per pixel" if metres else f"1/{self.look.shrink:.3g} of the images' size"
+            metres = self.profile.resolution
+            scale = (
+                f"{np.mean(metres):.3g} m per pixel" if metres else f"1/{self.profile.shrink:.3g} of the images' size"
+            )
             files = sum(scene["files"] for scene in self.scenes)
             log.info(
                 f"Tiles of {self.kind} at {scale}: {len(table):,} (images: {files:,}, scenes: {len(self.scenes):,})."
             )
-        for note in summary["notes"] if look is None else ():
+        for note in summary["notes"] if profile is None else ():
             log.warning(note)
 
     def adopt(self, facts: dict[str, Any]) -> None:
@@ -121,13 +135,13 @@ class PolygonData(DataModule):
         if facts["geometry"] != self.kind:
             raise UserError(f"This model draws {facts['geometry']}, but the labels are {self.kind}. Use other data.")
         # What the settings leave open follows the model, so that other imagery looks like what it learned from.
-        known, look = Look(**facts["look"]), self.look
+        known, profile = ImageryProfile(**facts["look"]), self.profile
         if self.resolution == "auto":
-            look = replace(look, resolution=look.resolution and known.resolution, shrink=known.shrink)
-        if self.values is None and look.values and known.values:
-            look = replace(look, values=known.values)
-        if look != self.look:
-            self.read(*self._reading, look)
+            profile = replace(profile, resolution=profile.resolution and known.resolution, shrink=known.shrink)
+        if self.values is None and profile.values and known.values:
+            profile = replace(profile, values=known.values)
+        if profile != self.profile:
+            self.read(*self._reading, profile)
         vocabulary = Vocabulary(self.image_size, facts["bins"], facts["slots"])
         if self.training and self.training.vocabulary != vocabulary:
             self.training.vocabulary, counts = vocabulary, self.training.column("vertices")
@@ -139,7 +153,7 @@ class PolygonData(DataModule):
                     "data.simplify or use a finer data.resolution.",
                 )
 
-    def _cut(self, root: Path, look: Look | None) -> Path:
+    def _cut(self, root: Path, profile: ImageryProfile | None) -> Path:
         if 2 * self.overlap > self.image_size:
             raise UserError(f"data.overlap={self.overlap} is over half of data.image_size={self.image_size}. Lower it.")
         if isinstance(self.values, tuple | list) and self.values[0] >= self.values[1]:
@@ -160,15 +174,29 @@ class PolygonData(DataModule):
         beside = listed(root, (str(path.with_suffix(end)) for path in named for end in (path.suffix, ".prj")))
         version = (_LAYOUT, listing.fingerprint, scan(root, _SIDECARS, quiet=True).fingerprint, beside.fingerprint)
         values = self.values if self.values in (None, "scene") else [to_builtin(self.values)] * 3
-        cutter = Cutter(
-            *(self.image_size, self.overlap, self.geometry, self.resolution, values, to_builtin(self.bands)),
-            *(self.simplify, self.whole_pixels, self.hold_out, look),
+        tiler = Tiler(
+            size=self.image_size,
+            overlap=self.overlap,
+            geometry=self.geometry,
+            resolution=self.resolution,
+            values=values,
+            bands=to_builtin(self.bands),
+            simplify=self.simplify,
+            whole_pixels=self.whole_pixels,
+            hold_out=self.hold_out,
+            profile=profile,
         )
         split = "val" if self.split in ("train", "test", "all") else self.split
-        choices = (self.layer, self.val_pattern, self.mosaic, self.exif, split)
-        identity = (str(root), str(labels_path), str(area), choices, asdict(cutter))
-        survey = Survey(listing, labels or None, area, *choices)
-        return cached("tiles", identity, version, lambda folder: cutter.cut(survey, folder))
+        choices: dict[str, Any] = {
+            "layer": self.layer,
+            "val_pattern": self.val_pattern,
+            "mosaic": self.mosaic,
+            "exif": self.exif,
+            "split": split,
+        }
+        identity = (str(root), str(labels_path), str(area), tuple(choices.values()), asdict(tiler))
+        finder = SceneFinder(listing, labels or None, area, **choices)
+        return cached("tiles", identity, version, lambda folder: tiler.cut(finder, folder))
 
     def _existing(self, key: str) -> Path | None:
         """A path setting, which may be relative to the root."""
@@ -186,20 +214,20 @@ class PolygonData(DataModule):
         splits = np.array([entry["split"] or "train" for entry in self.scenes], object)[scene]
         if not {"val", "test"} & set(splits):
             pool = np.flatnonzero(splits == "train")
-            units, places = np.unique(unit[pool], return_inverse=True)
+            units, inverse = np.unique(unit[pool], return_inverse=True)
             if self.hold_out == "first":
                 held = np.arange(len(units)) < max(
                     int(self.val_fraction * len(units)), len(units) > 1 and self.val_fraction > 0
                 )
             else:
-                labelled = np.bincount(places, table["vertices"].to_numpy()[pool]) > 0
+                labelled = np.bincount(inverse, table["vertices"].to_numpy()[pool]) > 0
                 held = seeding.hold_out(len(units), self.val_fraction, self.seed, labelled)
-            splits[pool[held[places]]] = "val"
-            self.records["split.json"] = {"held_out": list(self._described(table, pool[held[places]]))}
+            splits[pool[held[inverse]]] = "val"
+            self.records["split.json"] = {"held_out": list(self._described(table, pool[held[inverse]]))}
         scored = "test" if self.split == "val" and "val" not in splits else self.split
         names = {*splits, *(split or "train" for split in damaged)} if scored == "all" else {scored}
         for name in sorted(names | {"train"} if training else names):
-            bad = [len(table) + place for place, split in enumerate(damaged) if (split or "train") == name]
+            bad = [len(table) + index for index, split in enumerate(damaged) if (split or "train") == name]
             # A tile stands in for each sound file, so that the share of damaged ones is a share of files.
             sound = sum(entry["files"] for entry in self.scenes if (entry["split"] or "train") == name)
             pack.usable(np.array([*range(min(sound, len(table))), *bad], int), name == "train", self.problems)
@@ -221,8 +249,8 @@ def _source(root: Path, folder: Path, table: pa.Table, unreadable: list[list[str
     """The tiles where they lie, and after them an entry for each file that could not be read."""
 
     def items() -> Iterator[Item]:
-        for row, place in enumerate(zip(table["offset"].to_pylist(), table["length"].to_pylist(), strict=True)):
-            yield Item(f"tile {row}", Place(str(folder / IMAGES), *place))  # type: ignore[arg-type]
+        for row, extent in enumerate(zip(table["offset"].to_pylist(), table["length"].to_pylist(), strict=True)):
+            yield Item(f"tile {row}", Place(str(folder / IMAGES), *extent))  # type: ignore[arg-type]
         for _, path, problem in unreadable:
 
             def fail(problem: str = problem.removeprefix(f"Cannot read {path}: ").rstrip(".")) -> bytes:

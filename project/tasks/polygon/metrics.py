@@ -1,34 +1,78 @@
-"""Scores of predicted shapes against true ones, tile by tile.
+"""Scores of predicted shapes against true ones, as torchmetrics metrics.
 
-`published` scoring is the original's, for comparison with its figures. It leaves out tiles without a prediction,
-counts closing points (two in a prediction, one in the truth), and takes holes for buildings.
+`preds` and `target` are lists of `Instances`, one for each tile. Each metric gives a dictionary, from which a score
+with nothing to measure is absent.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import cv2
 import numpy as np
 import shapely
+import torch
+from torch import Tensor
+from torchmetrics import Metric, MetricCollection
+from torchmetrics.functional.classification import binary_stat_scores
+from torchmetrics.utilities import dim_zero_cat
 
+from project.data.threads import stream_map
 from project.tasks.polygon import coco
 from project.tasks.polygon.shapes import Geometry, Shapes, as_shapes, parts, paths, vertex_count
-from project.tasks.polygon.tokens import Found
-
-Measures = dict[str, Any]
 
 _THICKNESS = 5
 _PIECE = 2.0  # pixels of outline per tangent
-_MEANS = ("ciou", "n_ratio", "polis", "f1", "accuracy", "topo_iou", "topo_f1", "topo_accuracy")
+_THREADS = 4
+
+
+class Instances(TypedDict):
+    """One tile's K shapes, in the form of torchmetrics' detection metrics, and as geometries."""
+
+    masks: Tensor  # bool (K, S, S)
+    boxes: Tensor  # xyxy (K, 4)
+    labels: Tensor  # zeros (K,)
+    scores: NotRequired[Tensor]  # (K,), in predictions
+    shapes: Shapes
+    vertices: int
+
+
+def instances(shapes: Shapes, size: int, geometry: Geometry, confidence: np.ndarray | None = None) -> Instances:
+    if geometry == "polygons":
+        masks = filled(shapes, size)
+    else:
+        masks = np.array([stroked(as_shapes([line]), size, size) for line in shapes], bool).reshape(-1, size, size)
+    result = Instances(
+        masks=torch.from_numpy(masks),
+        boxes=torch.from_numpy(shapely.bounds(shapes)).float(),
+        labels=torch.zeros(len(shapes), dtype=torch.long),
+        shapes=shapes,
+        vertices=vertex_count(shapes),
+    )
+    if confidence is not None:
+        result["scores"] = torch.from_numpy(confidence)
+    return result
+
+
+def union(tile: Instances) -> np.ndarray:
+    return tile["masks"].cpu().numpy().max(0, initial=False)
 
 
 def mask_scores(found: np.ndarray, truth: np.ndarray) -> dict[str, float]:
-    shared, total = np.count_nonzero(found & truth), np.count_nonzero(found) + np.count_nonzero(truth)
+    """torchmetrics counts the pixels. Its own ratios are float32, which would change the scores that runs record."""
+    counts = binary_stat_scores(torch.from_numpy(found)[None], torch.from_numpy(truth)[None], validate_args=False)
+    shared, false_positives, _, false_negatives, _ = counts.tolist()
+    wrong = false_positives + false_negatives
     return {
-        "iou": shared / (total - shared) if total else 1.0,
-        "f1": 2 * shared / total if total else 1.0,
-        "accuracy": 1 - (total - 2 * shared) / found.size,
+        "iou": shared / (shared + wrong) if shared + wrong else 1.0,
+        "f1": 2 * shared / (2 * shared + wrong) if shared + wrong else 1.0,
+        "accuracy": 1 - wrong / found.size,
     }
+
+
+def tile_scores(found: Instances, truth: Instances) -> dict[str, float]:
+    """The mask scores, and C-IoU: the IoU reduced by the relative difference in vertex counts."""
+    scores, count, true_count = mask_scores(union(found), union(truth)), found["vertices"], truth["vertices"]
+    return scores | {"ciou": scores["iou"] * (1 - abs(count - true_count) / (count + true_count + 1e-9))}
 
 
 def stroked(shapes: Shapes, height: int, width: int) -> np.ndarray:
@@ -95,44 +139,145 @@ def _cosines(ring: np.ndarray, outline: Any) -> np.ndarray:
     return np.abs((pieces * projections).sum(1))[kept] / (lengths * projected)[kept]
 
 
-def measure_tile(found: Found, truth: Shapes, size: int, geometry: Geometry, published: bool = False) -> Measures:
-    """One tile's part in each score. A score that the tile has no say in is absent."""
-    shapes, confidence = found
-    count, true_count = vertex_count(shapes), vertex_count(truth)
-    if published:
-        shapes = as_shapes(shapely.Polygon(ring) for shape in shapes for ring in paths(shape))
-        confidence = np.ones(len(shapes))
-        count, true_count = count + 2 * len(shapes), sum(len(true.exterior.coords) for true in truth)
-    mask, true_mask = stroked(shapes, size, size), stroked(truth, size, size)
-    measures: Measures = {}
-    always: Measures = {}
+class TileMean(Metric):
+    """The mean of each of `names` over the values that `measure` gives for each tile."""
+
+    names: tuple[str, ...]
+    full_state_update = False
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        for name in self.names:
+            self.add_state(name, [], "cat")
+
+    def measure(self, found: Instances, truth: Instances) -> dict[str, list[float]]:
+        raise NotImplementedError
+
+    def update(self, preds: Sequence[Instances], target: Sequence[Instances]) -> None:
+        tiles = list(stream_map(lambda pair: self.measure(*pair), zip(preds, target, strict=True), _THREADS))
+        for name in self.names:
+            values = [value for tile in tiles for value in tile.get(name, ())]
+            getattr(self, name).append(torch.tensor(values, dtype=torch.float64, device=self.device))
+
+    def compute(self) -> dict[str, Tensor]:
+        columns = {name: dim_zero_cat(getattr(self, name)).cpu().numpy() for name in self.names}
+        return {name: torch.tensor(values.mean()) for name, values in columns.items() if len(values)}
+
+
+class IoU(TileMean):
+    """IoU, C-IoU, F1 and accuracy of the masks, by tile as published. torchmetrics' `JaccardIndex` pools all pixels."""
+
+    names = ("iou", "ciou", "f1", "accuracy")
+
+    def measure(self, found: Instances, truth: Instances) -> dict[str, list[float]]:
+        return {name: [value] for name, value in tile_scores(found, truth).items()}
+
+
+class BaselineIoU(TileMean):
+    """The IoU of marking either everything or nothing, whichever is better."""
+
+    names = ("everything", "nothing")
+
+    def measure(self, found: Instances, truth: Instances) -> dict[str, list[float]]:
+        covered = union(truth).mean()
+        return {"everything": [covered], "nothing": [float(covered == 0)]}
+
+    def compute(self) -> dict[str, Tensor]:
+        return {"baseline_iou": torch.maximum(*super().compute().values())}
+
+
+class VertexRatio(TileMean):
+    names = ("n_ratio",)
+
+    def measure(self, found: Instances, truth: Instances) -> dict[str, list[float]]:
+        return {"n_ratio": [found["vertices"] / truth["vertices"]]} if truth["vertices"] else {}
+
+
+class OutlineIoU(TileMean):
+    """The mask scores of the drawn outlines."""
+
+    names = ("topo_iou", "topo_f1", "topo_accuracy")
+
+    def measure(self, found: Instances, truth: Instances) -> dict[str, list[float]]:
+        size = truth["masks"].shape[-1]
+        scores = mask_scores(stroked(found["shapes"], size, size), stroked(truth["shapes"], size, size))
+        return {f"topo_{name}": [value] for name, value in scores.items()}
+
+
+class PoLiS(TileMean):
+    """With `published`, closing points count, and tiles at distance 0 are left out."""
+
+    names = ("polis",)
+
+    def __init__(self, published: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.published = published
+
+    def measure(self, found: Instances, truth: Instances) -> dict[str, list[float]]:
+        distance = polis(found["shapes"], truth["shapes"], self.published)
+        return {} if distance is None or (self.published and distance == 0) else {"polis": [distance]}
+
+
+class MaxTangentAngle(TileMean):
+    names = ("mta",)
+
+    def measure(self, found: Instances, truth: Instances) -> dict[str, list[float]]:
+        return {"mta": tangent_errors(found["shapes"], truth["shapes"])}
+
+
+class MaskAP(Metric):
+    """COCO's AP and AR. `coco` says why this is not torchmetrics' `MeanAveragePrecision`."""
+
+    full_state_update = False
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        for name in coco.Matches._fields:
+            self.add_state(name, [], "cat")
+
+    def update(self, preds: Sequence[Instances], target: Sequence[Instances]) -> None:
+        for found, truth in zip(preds, target, strict=True):
+            arrays = (tensor.cpu().numpy() for tensor in (found["masks"], found["scores"], truth["masks"]))
+            masks, confidence, true_masks = arrays
+            matches = coco.match(masks, confidence, true_masks, shapely.area(truth["shapes"]))
+            for name, values in matches._asdict().items():
+                getattr(self, name).append(torch.from_numpy(values).to(self.device))
+
+    def compute(self) -> dict[str, Tensor]:
+        matches = coco.Matches(*(dim_zero_cat(getattr(self, name)).cpu().numpy() for name in coco.Matches._fields))
+        return {name: torch.tensor(value, dtype=torch.float64) for name, value in coco.summarise([matches]).items()}
+
+
+def tile_metrics(geometry: Geometry) -> MetricCollection:
+    metrics: list[Any] = [IoU(), BaselineIoU(), VertexRatio()]
     if geometry == "polygons":
-        measures = {f"topo_{name}": value for name, value in mask_scores(mask, true_mask).items()}
-        masks, true_masks = filled(shapes, size), filled(truth, size, not published)
-        mask, true_mask = masks.max(0, initial=False), true_masks.max(0, initial=False)
-        always = {
-            "angles": tangent_errors(shapes, truth),
-            "matches": coco.match(masks, confidence, true_masks, shapely.area(truth)),
-        }
-        distance = polis(shapes, truth, published)
-        if distance or (distance == 0 and not published):
-            measures["polis"] = distance
-    measures |= mask_scores(mask, true_mask)
-    measures["ciou"] = measures["iou"] * (1 - abs(count - true_count) / (count + true_count + 1e-9))
-    if true_count:
-        measures["n_ratio"] = count / true_count
-    return always | {"covered": true_mask.mean()} | ({} if published and not len(shapes) else measures)
+        metrics += [PoLiS(), OutlineIoU(), MaxTangentAngle(), MaskAP()]
+    return MetricCollection(metrics, compute_groups=False)
 
 
-def summarise(tiles: Sequence[Measures]) -> dict[str, float]:
-    """The scores of a split. `baseline_iou` is that of marking either everything or nothing, whichever is better."""
+class PublishedScores(MetricCollection):
+    """The original's scores of polygons, for comparison with its figures.
 
-    def means(*names: str) -> dict[str, float]:
-        columns = {name: [tile[name] for tile in tiles if name in tile] for name in names}
-        return {name: float(np.mean(values)) for name, values in columns.items() if values}
+    They leave out tiles without a prediction, count closing points (two in a prediction, one in the truth), and take
+    holes for buildings.
+    """
 
-    covered = np.array([tile["covered"] for tile in tiles])
-    scores = means("iou") | {"baseline_iou": max(covered.mean(), (covered == 0).mean())} | means(*_MEANS)
-    if angles := [angle for tile in tiles for angle in tile.get("angles", ())]:
-        scores["mta"] = float(np.mean(angles))
-    return scores | (coco.summarise([tile["matches"] for tile in tiles]) if "matches" in tiles[0] else {})
+    def __init__(self) -> None:
+        metrics: list[Any] = [IoU(), VertexRatio(), PoLiS(published=True), OutlineIoU(), MaxTangentAngle(), MaskAP()]
+        super().__init__(metrics, compute_groups=False)
+
+    def update(self, preds: Sequence[Instances], target: Sequence[Instances]) -> None:  # type: ignore[override]
+        pairs = [self._as_published(found, truth) for found, truth in zip(preds, target, strict=True)]
+        for metric in self.values():
+            kept = [pair for pair in pairs if len(pair[0]["shapes"]) or isinstance(metric, MaskAP)]
+            metric.update([found for found, _ in kept], [truth for _, truth in kept])
+
+    @staticmethod
+    def _as_published(found: Instances, truth: Instances) -> tuple[Instances, Instances]:
+        size, truth = truth["masks"].shape[-1], truth.copy()
+        rings = as_shapes(shapely.Polygon(ring) for shape in found["shapes"] for ring in paths(shape))
+        found = instances(rings, size, "polygons", np.ones(len(rings)))
+        found["vertices"] += 2 * len(rings)
+        truth["masks"] = torch.from_numpy(filled(truth["shapes"], size, holes=False))
+        truth["vertices"] = sum(len(shape.exterior.coords) for shape in truth["shapes"])
+        return found, truth

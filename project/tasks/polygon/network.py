@@ -1,14 +1,16 @@
 """The image encoder, the token decoder, and the two nets that score links between vertex slots."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from project.engine.backbones import Normalise
+from project.engine.backbones import Normalise, UserBackbone, freeze_unused
 from project.engine.batch_norm import SyncBatchNorm
 from project.engine.distributed import gather_across_ranks
+from project.errors import UserError
 from project.tasks.polygon.tokens import Vocabulary
 
 KeysValues = tuple[Tensor, Tensor]  # each (B, heads, length, width / heads)
@@ -29,6 +31,29 @@ class SmallTrunk(nn.Sequential):
         return features
 
 
+class SpatialBackbone(UserBackbone):
+    """The user's module as a source of feature maps or tokens. Of a list of them, the last is used."""
+
+    def forward_features(self, images: Tensor) -> Tensor:
+        return self._last(self(images))
+
+    def probe(self, size: int) -> Tensor:
+        """Features of the right shape. Parameters that they do not depend on are taken out of training."""
+        features = self._last(self.example_output(size))
+        images = features.new_zeros(2, 3, size, size)
+        freeze_unused(self, lambda: [self.forward_features(images)])
+        return features.cpu()
+
+    @staticmethod
+    def _last(output: Any) -> Tensor:
+        features = output[-1] if isinstance(output, list | tuple) else output
+        if not isinstance(features, Tensor) or features.ndim not in (3, 4):
+            raise UserError(
+                "The backbone must return feature maps (N, D, H, W) or tokens (N, T, D). Remove its pooling and head."
+            )
+        return features
+
+
 class Layer(nn.TransformerDecoderLayer):
     """PyTorch's post-norm layer, in parts, so that keys and values can be kept from one token to the next."""
 
@@ -36,20 +61,20 @@ class Layer(nn.TransformerDecoderLayer):
         """(B, T, count * width) to `count` of (B, heads, T, width / heads)."""
         return projected.unflatten(-1, (count, self.self_attn.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind()
 
-    def own(self, states: Tensor) -> tuple[Tensor, ...]:
+    def project_self(self, states: Tensor) -> tuple[Tensor, ...]:
         """The queries, keys and values of self-attention."""
         return self.split(F.linear(states, self.self_attn.in_proj_weight, self.self_attn.in_proj_bias), 3)
 
-    def image(self, memory: Tensor) -> KeysValues:
+    def project_memory(self, memory: Tensor) -> KeysValues:
         cross, width = self.multihead_attn, memory.shape[-1]
         keys, values = self.split(F.linear(memory, cross.in_proj_weight[width:], cross.in_proj_bias[width:]), 2)
         return keys, values
 
     def attend(
-        self, states: Tensor, queries: Tensor, own: KeysValues, image: KeysValues, mask: Tensor | None
+        self, states: Tensor, queries: Tensor, keys_values: KeysValues, image: KeysValues, mask: Tensor | None
     ) -> Tensor:
         cross, width = self.multihead_attn, states.shape[-1]
-        states = self.norm1(states + self.dropout1(self._attention(self.self_attn, queries, own, mask)))
+        states = self.norm1(states + self.dropout1(self._attention(self.self_attn, queries, keys_values, mask)))
         (queries,) = self.split(F.linear(states, cross.in_proj_weight[:width], cross.in_proj_bias[:width]), 1)
         states = self.norm2(states + self.dropout2(self._attention(cross, queries, image, None)))
         return self.norm3(states + self.dropout3(self.linear2(self.dropout(self.linear1(states).relu()))))
@@ -78,12 +103,12 @@ class Decoder(nn.Module):
 
     def forward(self, memory: Tensor, tokens: Tensor) -> Tensor:
         """The last layer's states (B, 2 * slots + 1, width), for as many tokens."""
-        places = torch.arange(tokens.shape[1], device=tokens.device)
-        mask = (places[:, None] >= places) & (tokens != self.pad)[:, None, None]
+        positions = torch.arange(tokens.shape[1], device=tokens.device)
+        mask = (positions[:, None] >= positions) & (tokens != self.pad)[:, None, None]
         states = self.dropout(self.embedding(tokens) + self.positions)
         for layer in self.layers:
-            queries, *own = layer.own(states)
-            states = layer.attend(states, queries, own, layer.image(memory), mask)
+            queries, *keys_values = layer.project_self(states)
+            states = layer.attend(states, queries, keys_values, layer.project_memory(memory), mask)
         return states
 
 
@@ -93,7 +118,7 @@ class ScoreNet(nn.Module):
     The first layer on [f_i; f_j] is a_i + b_j, so it and its batch statistics cost N rows and not N * N.
     """
 
-    def __init__(self, width: int, widths: list[int]) -> None:
+    def __init__(self, width: int, widths: Sequence[int]) -> None:
         super().__init__()
         self.layers: Any = nn.ModuleList(map(nn.Linear, [2 * width, *widths], [*widths, 1]))
         self.norms: Any = nn.ModuleList(map(nn.BatchNorm1d, widths))
@@ -117,7 +142,7 @@ class ScoreNet(nn.Module):
 
     def _statistics(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and variance of a_i + b_j over all pairs and tiles. They also update the running ones."""
-        norm, a, b = self.norms[0], _exact(a), _exact(b)
+        norm, a, b = self.norms[0], _at_least_float32(a), _at_least_float32(b)
         means, within = a.mean(1) + b.mean(1), a.var(1, correction=0) + b.var(1, correction=0)
         if isinstance(norm, SyncBatchNorm):
             means, within = gather_across_ranks(torch.stack([means, within], 1)).unbind(1)
@@ -130,7 +155,7 @@ class ScoreNet(nn.Module):
         return mean, variance
 
 
-def _exact(values: Tensor) -> Tensor:
+def _at_least_float32(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
@@ -140,7 +165,7 @@ class Pix2Poly(nn.Module):
     pool: Tensor
 
     def __init__(
-        self, normalise: Normalise, backbone: Any, decoder: Decoder, vocabulary: Vocabulary, score_widths: list[int]
+        self, normalise: Normalise, backbone: Any, decoder: Decoder, vocabulary: Vocabulary, score_widths: Sequence[int]
     ) -> None:
         super().__init__()
         self.normalise, self.backbone, self.decoder, self.vocabulary = normalise, backbone, decoder, vocabulary
@@ -160,7 +185,7 @@ class Pix2Poly(nn.Module):
     def links(self, states: Tensor) -> Tensor:
         """How well slot j follows slot i, (B, N, N), from the decoder's states."""
         slots = (states[:, 1::2] + states[:, 2::2]) / 2
-        return _exact(self.successor(slots)) + _exact(self.predecessor(slots)).transpose(1, 2)
+        return _at_least_float32(self.successor(slots)) + _at_least_float32(self.predecessor(slots)).transpose(1, 2)
 
     def forward(self, images: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Teacher forcing: the logits that follow each of `tokens`, and the link scores."""
@@ -175,7 +200,9 @@ class Pix2Poly(nn.Module):
         return features.flatten(2).transpose(1, 2)
 
     def _probe(self) -> Tensor:
-        """Features of the right shape. The backbone's own head is never run, so it is taken out of training."""
+        """Features of the right shape. The backbone's head is never run, so it is taken out of training."""
+        if isinstance(self.backbone, SpatialBackbone):
+            return self.backbone.probe(self.vocabulary.size)
         trunk, size = self.backbone.eval(), self.vocabulary.size
         if type(trunk).__name__ == "VisionTransformer" and trunk.patch_embed.img_size == (size, size):
             features = torch.zeros(1, trunk.num_prefix_tokens + trunk.patch_embed.num_patches, trunk.num_features)

@@ -17,22 +17,20 @@ from project.data.inputs import find_inputs, open_inputs
 from project.data.streams import upload
 from project.data.threads import in_chunks, prefetch, stream_map
 from project.errors import UserError
-from project.tasks.polygon.decoding import Decoded, create_search, decode
-from project.tasks.polygon.mosaic import Look, Mosaic, Window, adjoining, origins
+from project.tasks.polygon.decoding.decode import Decoded, create_search, decode
+from project.tasks.polygon.geo.mosaic import ImageryProfile, Mosaic, Window, adjoining, origins
+from project.tasks.polygon.geo.rasters import RASTER_ENDINGS, open_raster, value_range, value_sample
+from project.tasks.polygon.geo.stitching import Stitcher
+from project.tasks.polygon.geo.writing import SceneDetections
 from project.tasks.polygon.network import Pix2Poly
-from project.tasks.polygon.rasters import RASTER_ENDINGS, open_raster, value_range, value_sample
 from project.tasks.polygon.shapes import Shapes, as_shapes, clipped, moved
-from project.tasks.polygon.stitching import Stitcher
-from project.tasks.polygon.tokens import Found
+from project.tasks.polygon.tokens import Detections
 
 log = logging.getLogger(__name__)
 
 _CPU_BATCH, _GPU_BATCH = 16, 512  # on a GPU, a token costs about the same for any number of tiles
 _GPU_BYTES_PER_TILE = 40 << 20
 _FEATURES_AT_ONCE = 2000
-
-# A scene, and its shapes in its own pixels, a part at a time. Use them up before asking for the next scene.
-Mapped = tuple[Mosaic, Iterator[Found]]
 
 
 class Outlines(NamedTuple):
@@ -44,8 +42,8 @@ class Outlines(NamedTuple):
     crs: str | None
 
     @classmethod
-    def of(cls, mosaic: Mosaic, chunks: Iterator[Found]) -> "Outlines":
-        shapes, confidence = map(np.concatenate, zip(Found(as_shapes([]), np.empty(0)), *chunks, strict=True))
+    def of(cls, mosaic: Mosaic, chunks: Iterator[Detections]) -> "Outlines":
+        shapes, confidence = map(np.concatenate, zip(Detections(as_shapes([]), np.empty(0)), *chunks, strict=True))
         return cls([r.entry.name for r in mosaic.rasters], moved(shapes, mosaic.transform), confidence, mosaic.crs)
 
 
@@ -53,25 +51,25 @@ def open_scenes(
     inputs: Any, facts: dict[str, Any], resolution: float | None, bands: Sequence[int] | None, join: bool = True
 ) -> list[Mosaic]:
     """Open `inputs` so that they look like the training data. `resolution` is that of the files without a CRS."""
-    look, entries = Look(**facts["look"]), find_inputs(inputs, RASTER_ENDINGS)
+    profile, entries = ImageryProfile(**facts["look"]), find_inputs(inputs, RASTER_ENDINGS)
     rasters = [raster for _, raster in open_inputs(entries, lambda entry: open_raster(entry, facts["exif"]))]
     if bands:
-        look = replace(look, bands=list(bands))
-    if resolution and not look.resolution:
+        profile = replace(profile, bands=list(bands))
+    if resolution and not profile.resolution:
         raise UserError("This model was trained without a ground resolution, so it cannot use --resolution.")
     if resolution:
-        look = replace(look, shrink=float(np.mean(look.resolution or 0)) / resolution)
-    elif look.resolution and (plain := next((raster for raster in rasters if raster.crs is None), None)):
+        profile = replace(profile, shrink=float(np.mean(profile.resolution or 0)) / resolution)
+    elif profile.resolution and (plain := next((raster for raster in rasters if raster.crs is None), None)):
         log.info(
             f"The input {plain.entry.name} has no CRS, so it is taken to have the model's "
-            f"{np.mean(look.resolution):.3g} m per pixel. If it has not, give its own with --resolution."
+            f"{np.mean(profile.resolution):.3g} m per pixel. If it has not, give its own with --resolution."
         )
-    if look.values != "scene" and len(sample := value_sample(rasters, look.bands)):
-        low, high = np.array(look.values or [[np.inf, -np.inf]]).T
+    if profile.values != "scene" and len(sample := value_sample(rasters, profile.bands)):
+        low, high = np.array(profile.values or [[np.inf, -np.inf]]).T
         if ((sample >= low) & (sample <= high)).mean() < 0.5:
             log.info("The imagery's values are on another scale than in training, so they are stretched anew.")
-            look = replace(look, values=value_range(sample))
-    return [Mosaic(group, look) for group in (adjoining(rasters) if join else ([raster] for raster in rasters))]
+            profile = replace(profile, values=value_range(sample))
+    return [Mosaic(group, profile) for group in (adjoining(rasters) if join else ([raster] for raster in rasters))]
 
 
 class _Tile(NamedTuple):
@@ -83,7 +81,7 @@ class _Tile(NamedTuple):
 
 
 @dataclass
-class Mapper:
+class ScenePredictor:
     """While a GPU decodes one batch, the host matches, assembles and stitches the one before and reads the next."""
 
     net: Pix2Poly
@@ -92,7 +90,7 @@ class Mapper:
     min_confidence: float = 0.0
     batch_size: int | None = None
 
-    def map(self, mosaics: list[Mosaic]) -> Generator[Mapped, None, None]:
+    def map(self, mosaics: list[Mosaic]) -> Generator[SceneDetections, None, None]:
         """Each scene in turn. A batch of tiles may span several. Close this before using the network otherwise."""
         with closing(self._decoded(self._read(mosaics))) as decoded:
             # Matching releases the interpreter lock. Assembling holds it, so more threads would only compete for it.
@@ -107,14 +105,14 @@ class Mapper:
         overlap = max(self.facts["overlap"], size // 8)  # stitching needs some
         return origins(mosaic.width, size, overlap), origins(mosaic.height, size, overlap)
 
-    def _stitched(self, mosaic: Mosaic, tiles: Iterator[Any]) -> Iterator[Found]:
+    def _stitched(self, mosaic: Mosaic, tiles: Iterator[Any]) -> Iterator[Detections]:
         vocabulary = self.net.vocabulary
         stitcher = Stitcher(
             *self._starts(mosaic), vocabulary.size, vocabulary.step, self.facts["geometry"], self.min_area
         )
         kept = (pair for pair in stitcher.stitch(tiles) if pair[1] >= self.min_confidence)
         for chunk in in_chunks(kept, _FEATURES_AT_ONCE):
-            yield Found(as_shapes(shape for shape, _ in chunk), np.array([score for _, score in chunk]))
+            yield Detections(as_shapes(shape for shape, _ in chunk), np.array([score for _, score in chunk]))
 
     def _read(self, mosaics: list[Mosaic]) -> Iterable[_Tile]:
         size, starts = self.net.vocabulary.size, list(map(self._starts, mosaics))
@@ -160,16 +158,16 @@ class Mapper:
 
         return decode_batch
 
-    def _assemble(self, tile: _Tile, successors: Any) -> Found:
+    def _assemble(self, tile: _Tile, successors: Any) -> Detections:
         window, decoded, geometry = tile.window, tile.decoded, self.facts["geometry"]
         if decoded is None:
-            return Found(as_shapes([]), np.empty(0))
+            return Detections(as_shapes([]), np.empty(0))
         found = self.net.vocabulary.assemble(decoded.tokens, successors, decoded.confidence, geometry)
         if window.valid.all():
             return found
         region = window.region()
         inside = [clipped(as_shapes([shape]), region, geometry) for shape in found.shapes]
-        return Found(as_shapes(itertools.chain(*inside)), np.repeat(found.confidence, list(map(len, inside))))
+        return Detections(as_shapes(itertools.chain(*inside)), np.repeat(found.confidence, list(map(len, inside))))
 
 
 def decodes_in_background(device: torch.device) -> bool:
@@ -177,6 +175,6 @@ def decodes_in_background(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def large_enough(found: Found, min_area: float) -> Found:
+def large_enough(found: Detections, min_area: float) -> Detections:
     kept = (shapely.get_dimensions(found.shapes) == 1) | (shapely.area(found.shapes) > min_area)
-    return Found(found.shapes[kept], found.confidence[kept])
+    return Detections(found.shapes[kept], found.confidence[kept])

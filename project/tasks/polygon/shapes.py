@@ -41,21 +41,21 @@ def as_shapes(shapes: Iterable[Any]) -> Shapes:
 
 def parts(shapes: Any, geometry: Geometry) -> Shapes:
     """The single, valid polygons or lines in `shapes`, in order. Anything else in them is dropped."""
-    return owned_parts(shapes, geometry)[0]
+    return indexed_parts(shapes, geometry)[0]
 
 
-def owned_parts(shapes: Any, geometry: Geometry) -> tuple[Shapes, np.ndarray]:
-    """As `parts`, with the place in `shapes` that each came from."""
+def indexed_parts(shapes: Any, geometry: Geometry) -> tuple[Shapes, np.ndarray]:
+    """As `parts`, with the index in `shapes` that each came from."""
     shapes = np.array(shapes, object, ndmin=1)
-    owners = np.arange(len(shapes))
+    sources = np.arange(len(shapes))
     broken = ~shapely.is_valid(shapes)
     if broken.any():
         shapes[broken] = shapely.make_valid(shapes[broken], method="structure", keep_collapsed=False)
     while (shapely.get_type_id(shapes) >= _FIRST_MULTIPLE).any():
-        shapes, places = shapely.get_parts(shapes, return_index=True)
-        owners = owners[places]
+        shapes, indices = shapely.get_parts(shapes, return_index=True)
+        sources = sources[indices]
     kept = (shapely.get_dimensions(shapes) == DIMENSION[geometry]) & ~shapely.is_empty(shapes)
-    return shapes[kept], owners[kept]
+    return shapes[kept], sources[kept]
 
 
 def extent(shapes: Any, geometry: Geometry) -> Any:

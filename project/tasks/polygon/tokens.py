@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 import shapely
 
-from project.tasks.polygon.shapes import Geometry, Shapes, as_shapes, owned_parts, paths
+from project.tasks.polygon.shapes import Geometry, Shapes, as_shapes, indexed_parts, paths
 
 _INSIDE = 0.9  # the share of a hole that must lie in its exterior
 
 
-class Found(NamedTuple):
+class Detections(NamedTuple):
     """Shapes, and the mean confidence of each one's vertices."""
 
     shapes: Shapes
@@ -89,19 +89,23 @@ class Vocabulary:
         pairs = tokens[1:-1].reshape(-1, 2)[order]
         return np.concatenate([tokens[:1], pairs.ravel(), tokens[-1:]]), np.argsort(order)[successors[order]]
 
-    def assemble(self, tokens: np.ndarray, successors: np.ndarray, confidence: np.ndarray, geometry: Geometry) -> Found:
+    def assemble(
+        self, tokens: np.ndarray, successors: np.ndarray, confidence: np.ndarray, geometry: Geometry
+    ) -> Detections:
         """The valid shapes that a tile's tokens and successors describe. `confidence` is by slot."""
         points = self.vertices(tokens)
         rings = cycles(successors, len(points))
         if geometry == "lines":
             # Training lists a line in order, so the link that closes it is the one that jumps furthest back.
             rings = [np.roll(ring, -1 - np.argmax(ring - np.roll(ring, -1))) for ring in rings if len(ring) > 1]
-            owned = [(shapely.LineString(points[ring]), ring) for ring in rings]
+            assembled = [(shapely.LineString(points[ring]), ring) for ring in rings]
         else:
             rings = [ring for ring in rings if len(ring) > 2]
-            owned = [(shape, rings[place]) for place, shape in nest([points[ring] for ring in rings], True).items()]
-        shapes, owners = owned_parts([shape for shape, _ in owned], geometry)
-        return Found(shapes, np.array([confidence[ring].sum() / len(ring) for _, ring in owned], float)[owners])
+            assembled = [(shape, rings[index]) for index, shape in nest([points[ring] for ring in rings], True).items()]
+        shapes, sources = indexed_parts([shape for shape, _ in assembled], geometry)
+        return Detections(
+            shapes, np.array([confidence[ring].sum() / len(ring) for _, ring in assembled], float)[sources]
+        )
 
 
 def _from_top_left(ring: list[list[int]], closed: bool) -> list[list[int]]:
@@ -132,7 +136,7 @@ def cycles(successors: np.ndarray, used: int) -> list[np.ndarray]:
 
 
 def nest(rings: list[np.ndarray], by_direction: bool) -> dict[int, shapely.Geometry]:
-    """Subtract holes from their exteriors, and return the results by the exterior's place in `rings`.
+    """Subtract holes from their exteriors, and return the results by the exterior's index in `rings`.
 
     A hole lies inside a larger ring and, if `by_direction`, runs the other way round.
     """
@@ -142,13 +146,13 @@ def nest(rings: list[np.ndarray], by_direction: bool) -> dict[int, shapely.Geome
     filled[broken] = shapely.make_valid(filled[broken], method="structure", keep_collapsed=False)
     areas, directions = shapely.area(filled), shapely.is_ccw(outlines)
     exteriors: dict[int, shapely.Geometry] = {}
-    for place in np.argsort(-areas, kind="stable")[: np.count_nonzero(areas)].tolist():
+    for index in np.argsort(-areas, kind="stable")[: np.count_nonzero(areas)].tolist():
         for outer, shape in exteriors.items():
-            opposed = directions[outer] != directions[place] or not by_direction
-            smaller = areas[place] < _INSIDE * areas[outer]
-            if opposed and smaller and shape.intersection(filled[place]).area >= _INSIDE * areas[place]:
-                exteriors[outer] = shape.difference(filled[place])
+            opposed = directions[outer] != directions[index] or not by_direction
+            smaller = areas[index] < _INSIDE * areas[outer]
+            if opposed and smaller and shape.intersection(filled[index]).area >= _INSIDE * areas[index]:
+                exteriors[outer] = shape.difference(filled[index])
                 break
         else:
-            exteriors[place] = filled[place]
+            exteriors[index] = filled[index]
     return dict(sorted(exteriors.items()))

@@ -12,10 +12,10 @@ import shapely
 import torch
 
 from project.tasks.polygon import Polygon, PolygonData
-from project.tasks.polygon.decoding import decode
-from project.tasks.polygon.mosaic import origins
+from project.tasks.polygon.decoding.decode import decode
+from project.tasks.polygon.geo.mosaic import origins
+from project.tasks.polygon.geo.stitching import Stitcher
 from project.tasks.polygon.shapes import as_shapes, clipped, moved, shift
-from project.tasks.polygon.stitching import Stitcher
 from project.tasks.polygon.tokens import Vocabulary
 from tests import support
 
@@ -30,9 +30,9 @@ def cases(kind):
     return pytest.mark.parametrize(("given", "expected", "tolerance"), rows, ids=list(found))
 
 
-def small_model(size=32, geometry="polygons", look=None, **changes):
+def small_model(size=32, geometry="polygons", profile=None, **changes):
     model = Polygon(**SMALL | {"score_widths": (8, 8)} | changes)
-    facts = {"image_size": size, "overlap": size // 4, "exif": True, "geometry": geometry, "look": look or {}}
+    facts = {"image_size": size, "overlap": size // 4, "exif": True, "geometry": geometry, "look": profile or {}}
     return model.create(facts | {"slots": model.settings.slots, "bins": size + 1})
 
 

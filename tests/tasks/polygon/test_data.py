@@ -9,10 +9,10 @@ from PIL import Image
 
 from project.data.samples import Request
 from project.errors import UserError
+from project.tasks.polygon.geo.tiling import Tiler
+from project.tasks.polygon.rotation import RotateToFit, fitted_rotation
 from project.tasks.polygon.shapes import as_shapes, moved, paths, shift, vertex_count, zoom
-from project.tasks.polygon.tiling import Cutter
 from project.tasks.polygon.tokens import Vocabulary
-from project.tasks.polygon.turn import Turn, fitted_rotation
 from tests.tasks.polygon import maps
 from tests.tasks.polygon.maps import agreement, grid, painted, read, town, write_labels, write_raster, write_town
 
@@ -72,7 +72,7 @@ def test_deep_bands_and_nodata():
     write_raster("root/town.tif", deep, nodata=65535)
     write_labels("root/houses.geojson", HOUSES)
     data = read("root", bands=[4, 3, 2], val_fraction=0)
-    assert data.look.values == [[420, 1860]] * 3 and agreement(data.training) == 1
+    assert data.profile.values == [[420, 1860]] * 3 and agreement(data.training) == 1
     assert shapely.total_bounds(data.training.shapes(0))[0] == pytest.approx(14)
     assert read("root", bands=[2], values=(0, 1860)).training.pack.image(0).max() == 255
     with pytest.raises(UserError, match="4 bands"):
@@ -83,7 +83,7 @@ def test_fine_imagery_is_coarsened_until_buildings_fit():
     write_raster("root/drone.tif", painted(moved(HOUSES, zoom(6, 6)), 960, 768), grid(0.03))
     write_labels("root/houses.geojson", HOUSES, grid(0.18))
     data = read("root")
-    assert data.look.resolution[0] == pytest.approx(14 * 0.18 / 16, rel=0.01) and agreement(data.training) > 0.93
+    assert data.profile.resolution[0] == pytest.approx(14 * 0.18 / 16, rel=0.01) and agreement(data.training) > 0.93
     assert read("root", resolution=0.36).scenes[0]["size"] == [64, 80]
     assert read("root", resolution="native").scenes[0]["size"] == [768, 960]
 
@@ -91,7 +91,7 @@ def test_fine_imagery_is_coarsened_until_buildings_fit():
 def test_other_imagery_is_made_to_look_like_the_models():
     write_town("root")
     data = read("root")
-    data.adopt(maps.small_model(48, look={"resolution": [0.25, 0.25]}).facts)
+    data.adopt(maps.small_model(48, profile={"resolution": [0.25, 0.25]}).facts)
     assert data.scenes[0]["size"] == [256, 320] and agreement(data.training) > 0.97
     with pytest.raises(UserError, match="draws lines"):
         data.adopt(maps.small_model(48, "lines").facts)
@@ -217,8 +217,8 @@ def test_coco_tiles(name):
 
 def test_tiles_are_cut_once_and_again_when_a_file_changes(monkeypatch):
     write_town("root")
-    cuts, cut = [], Cutter.cut
-    monkeypatch.setattr(Cutter, "cut", lambda *arguments: cuts.append(cut(*arguments)))
+    cuts, cut = [], Tiler.cut
+    monkeypatch.setattr(Tiler, "cut", lambda *arguments: cuts.append(cut(*arguments)))
     before = read("root", val_fraction=0).training.column("vertices").sum()
     read("root", seed=1)
     assert len(cuts) == 1
@@ -283,7 +283,7 @@ def test_a_geopackage_of_several_layers_needs_one_named():
 @maps.cases("augmentation")
 def test_the_rotation_is_the_originals(given, expected, tolerance):
     points = np.array(given["yx"], np.float32)[:, ::-1]
-    turned = Turn(whole_pixels=True).apply_to_keypoints(points, given["degrees"], shape=(224, 224))
+    turned = RotateToFit(whole_pixels=True).apply_to_keypoints(points, given["degrees"], shape=(224, 224))
     assert fitted_rotation(given["degrees"], 224)[1] == expected["canvas"][0]
     np.testing.assert_allclose(turned[:, ::-1], expected["resized_yx"], atol=tolerance)
 
@@ -291,7 +291,7 @@ def test_the_rotation_is_the_originals(given, expected, tolerance):
 @pytest.mark.parametrize(
     "steps",
     [
-        [Turn(p=1), "RandomRotate90"],
+        [RotateToFit(p=1), "RandomRotate90"],
         ["HorizontalFlip", {"RandomCrop": {"height": 40, "width": 40}}],
         [{"Affine": {"scale": 1.5, "rotate": [-90, 90], "p": 1}}],
     ],

@@ -12,11 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from benchmarks.polygon import decode_plainly
-from project.tasks.polygon import cuda_graphs, predict
-from project.tasks.polygon.cuda_graphs import GraphCache
-from project.tasks.polygon.decoding import decode
-from project.tasks.polygon.greedy import greedy
-from project.tasks.polygon.static_greedy import StaticGreedy
+from project.tasks.polygon import predict
+from project.tasks.polygon.decoding import cuda_graphs
+from project.tasks.polygon.decoding.cuda_graphs import GraphCache
+from project.tasks.polygon.decoding.decode import decode
+from project.tasks.polygon.decoding.greedy import greedy
+from project.tasks.polygon.decoding.static_greedy import StaticGreedy
 from tests import support
 from tests.tasks.polygon.maps import assert_same_tiles, small_model, varied_network
 
@@ -184,7 +185,7 @@ def test_a_batch_is_decoded_while_earlier_ones_are_assembled_and_ends_before_an_
         raise OSError("the disk is full")
 
     monkeypatch.setattr(predict, "decode", waiting_decode)
-    monkeypatch.setattr(predict.Mapper, "_assemble", assemble)
+    monkeypatch.setattr(predict.ScenePredictor, "_assemble", assemble)
     with pytest.raises(OSError, match="disk is full"):
         model.train().predict(support.photo(100, 120), batch_size=3)
     assert batches == [(False, False, False), (True, False, False)]

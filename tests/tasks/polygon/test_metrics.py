@@ -4,7 +4,6 @@ import shapely
 
 from project.tasks.polygon import coco, metrics
 from project.tasks.polygon.shapes import as_shapes
-from project.tasks.polygon.tokens import Found
 from tests import support
 from tests.tasks.polygon.maps import cases
 
@@ -15,13 +14,17 @@ SIZES = ["_small", "_medium", "_large"]
 COCO = ["ap", "ap50", "ap75", *(f"ap{size}" for size in SIZES), "ar1", "ar10", "ar", *(f"ar{size}" for size in SIZES)]
 
 
+def inputs(found, truth, geometry):
+    return [metrics.instances(found, 224, geometry, np.ones(len(found)))], [metrics.instances(truth, 224, geometry)]
+
+
 def scores(tiles, published):
-    measures = []
+    metric = metrics.PublishedScores() if published else metrics.tile_metrics("polygons")
     for tile in tiles:
-        found = Found(as_shapes(map(shapely.Polygon, tile["pred"])), np.ones(len(tile["pred"])))
+        found = as_shapes(map(shapely.Polygon, tile["pred"]))
         truth = as_shapes(shapely.Polygon(exterior, holes) for exterior, *holes in tile["truth"])
-        measures.append(metrics.measure_tile(found, truth, 224, "polygons", published))
-    return metrics.summarise(measures)
+        metric.update(*inputs(found, truth, "polygons"))
+    return {name: value.item() for name, value in metric.compute().items()}
 
 
 def corrected(name):
@@ -60,7 +63,7 @@ def test_corrected_scoring_mends_the_faults():
 @cases("road_metrics")
 def test_road_scores_are_the_originals(given, expected, tolerance):
     found, truth = (as_shapes(map(shapely.LineString, given[side])) for side in ("pred", "truth"))
-    ours = metrics.measure_tile(Found(found, np.ones(len(found))), truth, 224, "lines")
+    ours = {name: value.item() for name, value in metrics.IoU()(*inputs(found, truth, "lines")).items()}
     assert [ours["iou"], ours["accuracy"], ours["f1"]] == pytest.approx(list(expected.values()), abs=tolerance)
 
 

@@ -12,11 +12,11 @@ from benchmarks.polygon import decode_plainly
 from project.engine.batch_norm import synchronise_norms
 from project.engine.checkpoint.weights import strip_prefix
 from project.tasks.polygon import Polygon
-from project.tasks.polygon.decoding import Decoded, decode
-from project.tasks.polygon.greedy import legal
+from project.tasks.polygon.convert import from_original
+from project.tasks.polygon.decoding.decode import Decoded, decode
+from project.tasks.polygon.decoding.greedy import legal
 from project.tasks.polygon.loss import link_loss, sinkhorn, token_loss
 from project.tasks.polygon.network import ScoreNet
-from project.tasks.polygon.original import renamed
 from project.tasks.polygon.tokens import Vocabulary
 from tests import support
 from tests.tasks.polygon.maps import cases, small_model
@@ -118,7 +118,7 @@ def test_converting_another_network_is_refused():
 @cases("score_net")
 def test_score_net_is_the_originals(given, expected, tolerance):
     shapes = strip_prefix(published_layout(4), "scorenet1.")
-    tensors = renamed({f"scorenet1.{name}": formula_tensor(name, shape) for name, shape in shapes.items()})
+    tensors = from_original({f"scorenet1.{name}": formula_tensor(name, shape) for name, shape in shapes.items()})
     net = ScoreNet(256, [256, 128, 64])
     net.load_state_dict(strip_prefix(tensors, "successor."))
     states = formula((2, 9, 256), given["c"])

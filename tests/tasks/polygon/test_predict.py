@@ -10,9 +10,9 @@ import shapely
 from PIL import Image
 
 from project.tasks.polygon import predict
-from project.tasks.polygon.decoding import Decoded
+from project.tasks.polygon.decoding.decode import Decoded
+from project.tasks.polygon.geo.vectors import coco_labels, read_vectors
 from project.tasks.polygon.shapes import mask_shapes, moved, shift, zoom
-from project.tasks.polygon.vectors import coco_labels, read_vectors
 from tests import support
 from tests.tasks.polygon import maps
 from tests.tasks.polygon.maps import grid, iou, painted, small_model, town, write_raster
@@ -33,7 +33,7 @@ def model(monkeypatch):
             yield Decoded(tokens, np.full(32, 0.75), np.eye(32)[successors])
 
     monkeypatch.setattr(predict, "decode", trace)
-    model = small_model(48, look=LOOK, slots=32, min_area=10)
+    model = small_model(48, profile=LOOK, slots=32, min_area=10)
     model.save("model.ckpt")
     return model
 
@@ -135,7 +135,7 @@ def test_peak_memory_does_not_grow_with_the_raster():
     """The network is as small as can be, and lists one triangle in each tile, so that the output grows too."""
     import rasterio
 
-    small_model(224, look=LOOK, slots=3, layers=1, backbone_args={"channels": (1, 1, 1, 4)}).save("model.ckpt")
+    small_model(224, profile=LOOK, slots=3, layers=1, backbone_args={"channels": (1, 1, 1, 4)}).save("model.ckpt")
     script = (
         "import runpy, numpy, project.tasks.polygon.predict as p; real = p.decode;"
         "fixed = {'tokens': numpy.array([225, 40, 40, 220, 40, 99, 220, 226]), 'links': numpy.eye(3)[[1, 2, 0]]};"

@@ -8,9 +8,9 @@ import shapely
 import project
 from project.engine.scoring import gather_rows
 from project.tasks.polygon import PolygonData, predict
-from project.tasks.polygon.decoding import Decoded
+from project.tasks.polygon.decoding.decode import Decoded
+from project.tasks.polygon.geo.vectors import read_vectors
 from project.tasks.polygon.shapes import moved, parts, vertex_count
-from project.tasks.polygon.vectors import read_vectors
 from tests import support
 from tests.tasks.polygon import maps
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import shapely
 
+from project.tasks.polygon.geo.stitching import Stitcher
 from project.tasks.polygon.shapes import as_shapes, moved, shift, vertex_count
-from project.tasks.polygon.stitching import Stitcher
-from project.tasks.polygon.tokens import Found
+from project.tasks.polygon.tokens import Detections
 from tests.tasks.polygon.maps import iou, restitched, town
 
 
@@ -63,7 +63,7 @@ def test_shapes_come_out_before_the_rows_below_are_read():
     def tiles():
         for y in starts:
             rows_read.append(y)
-            yield 0, y, Found(town(32, 32), np.array([0.25]))
+            yield 0, y, Detections(town(32, 32), np.array([0.25]))
 
     shape, confidence = next(Stitcher([0], starts, 64, 1.0, "polygons", 10).stitch(tiles()))
     assert shape.bounds == (7, 9, 21, 19) and confidence == 0.25 and len(rows_read) <= 3

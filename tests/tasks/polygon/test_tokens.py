@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import shapely
 
-from project.tasks.polygon.mosaic import origins
-from project.tasks.polygon.rasters import to_bytes, value_range
+from project.tasks.polygon.geo.mosaic import origins
+from project.tasks.polygon.geo.rasters import to_bytes, value_range
 from project.tasks.polygon.shapes import as_shapes, mask_shapes, paths, trace, vertex_count
 from project.tasks.polygon.tokens import Vocabulary, cycles
 from tests.tasks.polygon.maps import cases, iou, through_tokens

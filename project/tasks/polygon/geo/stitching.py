@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import shapely
 
-from project.tasks.polygon.shapes import Geometry, as_shapes, extent, owned_parts, parts, paths
-from project.tasks.polygon.tokens import Found
+from project.tasks.polygon.shapes import Geometry, as_shapes, extent, indexed_parts, parts, paths
+from project.tasks.polygon.tokens import Detections
 
 _SAME = 0.3  # the IoU, within an overlap, of two views of one building
 _WHOLE = 0.8  # the share of the joined pieces that one tile's view must cover to stand for them
@@ -21,15 +21,15 @@ _WHOLE = 0.8  # the share of the joined pieces that one tile's view must cover t
 
 @dataclass(eq=False)
 class _Piece:
-    """A shape as one tile saw it. `own` is its part in that tile's cell, and `uncut` says it is clear of the edge."""
+    """A shape as one tile saw it. `in_cell` is its part in that tile's cell. If `uncut`, it is clear of the edge."""
 
     shape: Any
-    own: Any
-    extent: float  # the area or length of `own`
+    in_cell: Any
+    extent: float  # the area or length of `in_cell`
     bounds: list[float]  # of `shape`, if it is a polygon
     uncut: bool
     confidence: float
-    place: tuple[int, int]  # column, row
+    grid_position: tuple[int, int]  # column, row
     group: list["_Piece"] = field(default_factory=list)
 
 
@@ -46,9 +46,9 @@ class Stitcher:
         self._on_seam = list(map(set, self.seams))
         self.reach = max(size / 20, 2 * step)  # how far two tiles may disagree on where an edge meets a seam
 
-    def stitch(self, tiles: Iterable[tuple[int, int, Found]]) -> Iterator[tuple[Any, float]]:
+    def stitch(self, tiles: Iterable[tuple[int, int, Detections]]) -> Iterator[tuple[Any, float]]:
         """From (x, y, shapes in the tile's pixels), row by row, to (shape, confidence) as each is complete."""
-        columns, rows = ({start: place for place, start in enumerate(starts)} for starts in self.starts)
+        columns, rows = ({start: index for index, start in enumerate(starts)} for starts in self.starts)
         above: dict[tuple[int, int], list[_Piece]] = {}
         for y, line in itertools.groupby(tiles, lambda tile: tile[1]):
             row, current = rows[y], {}
@@ -61,29 +61,33 @@ class Stitcher:
             above = current
         yield from self._finish(above, None)
 
-    def _corner(self, place: tuple[int, int]) -> np.ndarray:
-        return np.array([starts[index] for starts, index in zip(self.starts, place, strict=True)])
+    def _corner(self, grid_position: tuple[int, int]) -> np.ndarray:
+        return np.array([starts[index] for starts, index in zip(self.starts, grid_position, strict=True)])
 
-    def _pieces(self, found: Found, place: tuple[int, int]) -> list[_Piece]:
+    def _pieces(self, found: Detections, grid_position: tuple[int, int]) -> list[_Piece]:
         if not len(found.shapes):
             return []
-        (left, right), (top, bottom) = (seams[i : i + 2] for seams, i in zip(self.seams, place, strict=True))
-        corner, bounds = self._corner(place), shapely.bounds(found.shapes)
+        (left, right), (top, bottom) = (seams[i : i + 2] for seams, i in zip(self.seams, grid_position, strict=True))
+        corner, bounds = self._corner(grid_position), shapely.bounds(found.shapes)
         uncut = ((bounds > self.step) & (bounds < self.size - self.step)).all(1)
         shapes, bounds = shapely.transform(found.shapes, lambda points: points + corner), bounds + np.tile(corner, 2)
-        cell, owners = shapely.box(left, top, right, bottom), np.arange(len(shapes))
+        cell, sources = shapely.box(left, top, right, bottom), np.arange(len(shapes))
         if self.geometry == "lines":
-            own, owners = owned_parts(shapely.line_merge(shapely.intersection(shapes, cell), directed=True), "lines")
-            shapes = own
+            in_cell, sources = indexed_parts(
+                shapely.line_merge(shapely.intersection(shapes, cell), directed=True), "lines"
+            )
+            shapes = in_cell
         else:
             # A shape that is clear of the seams is joined to no other and needs no clipping.
             low, high = np.array([(left, top), (right, bottom)])
             inside = ((bounds[:, :2] > low + self.step) & (bounds[:, 2:] < high - self.step)).all(1)
-            own = shapes.copy()
-            own[~inside] = shapely.intersection(shapes[~inside], cell)
-        numbers = extent(own, self.geometry), bounds[owners], uncut[owners], found.confidence[owners]
+            in_cell = shapes.copy()
+            in_cell[~inside] = shapely.intersection(shapes[~inside], cell)
+        numbers = extent(in_cell, self.geometry), bounds[sources], uncut[sources], found.confidence[sources]
         extents, boxes, uncuts, confidences = (values.tolist() for values in numbers)
-        pieces = list(map(_Piece, shapes, own, extents, boxes, uncuts, confidences, itertools.repeat(place)))
+        pieces = list(
+            map(_Piece, shapes, in_cell, extents, boxes, uncuts, confidences, itertools.repeat(grid_position))
+        )
         for piece in pieces:
             piece.group.append(piece)
         return pieces
@@ -92,7 +96,7 @@ class Stitcher:
         """Join the groups of the pieces that go on across the seam between two tiles."""
         if not earlier or not later:
             return
-        seam = self.seams[axis][later[0].place[axis]]
+        seam = self.seams[axis][later[0].grid_position[axis]]
         pairs = (self._meeting_ends if self.geometry == "lines" else self._same_ground)(earlier, later, axis, seam)
         for first, second in pairs:
             if first.group is not second.group:
@@ -109,17 +113,19 @@ class Stitcher:
         )
         if not earlier or not later:
             return []
-        overlap = shapely.box(*self._corner(later[0].place), *self._corner(earlier[0].place) + self.size)
+        overlap = shapely.box(
+            *self._corner(later[0].grid_position), *self._corner(earlier[0].grid_position) + self.size
+        )
         # Part by part, because the arms of one building can be apart in one tile and joined in the next.
         pieces = earlier + later
-        shapes, owners = owned_parts(shapely.intersection(as_shapes(p.shape for p in pieces), overlap), "polygons")
+        shapes, sources = indexed_parts(shapely.intersection(as_shapes(p.shape for p in pieces), overlap), "polygons")
         bounds = shapely.bounds(shapes)
         kept = (bounds[:, axis] <= high) & (bounds[:, axis + 2] >= low)
-        shapes, owners = shapes[kept], owners[kept]
-        split = np.searchsorted(owners, len(earlier))
+        shapes, sources = shapes[kept], sources[kept]
+        split = np.searchsorted(sources, len(earlier))
         areas, shared = shapely.area(shapes), shapely.area(shapely.intersection(shapes[:split, None], shapes[split:]))
         iou = shared / (areas[:split, None] + areas[split:] - shared)
-        return [[pieces[owners[i]], pieces[owners[split + j]]] for i, j in _best_pairs(iou - _SAME)]
+        return [[pieces[sources[i]], pieces[sources[split + j]]] for i, j in _best_pairs(iou - _SAME)]
 
     def _meeting_ends(self, earlier: list[_Piece], later: list[_Piece], axis: int, seam: float) -> list[list[_Piece]]:
         """Pair the ends that lie close together on the seam, and move each pair to its middle."""
@@ -139,7 +145,7 @@ class Stitcher:
     def _finish(self, tiles: dict[tuple[int, int], list[_Piece]], open_row: int | None) -> Iterator[tuple[Any, float]]:
         groups = {id(piece.group): piece.group for pieces in tiles.values() for piece in pieces}
         for group in groups.values():
-            if all(piece.place[1] != open_row for piece in group):
+            if all(piece.grid_position[1] != open_row for piece in group):
                 yield from self._joined(group)
                 group.clear()  # its pieces point back at it, so it would otherwise wait for the collector
 
@@ -158,11 +164,11 @@ class Stitcher:
     def _polygons(self, group: list[_Piece], areas: list[float]) -> Iterable[Any]:
         if len(group) == 1:  # no other tile saw its like, so it counts if most of it is this tile's
             return [group[0].shape] * (2 * areas[0] >= group[0].shape.area)
-        own = as_shapes(piece.own for piece in group)
+        in_cell = as_shapes(piece.in_cell for piece in group)
         for _, piece in sorted(zip(areas, group, strict=True), key=lambda pair: -pair[0]):
-            if piece.uncut and shapely.area(shapely.intersection(own, piece.shape)).sum() >= _WHOLE * sum(areas):
+            if piece.uncut and shapely.area(shapely.intersection(in_cell, piece.shape)).sum() >= _WHOLE * sum(areas):
                 return [piece.shape]
-        union = shapely.union_all(parts(own, "polygons"))
+        union = shapely.union_all(parts(in_cell, "polygons"))
         rings = ([self._without_jogs(ring) for ring in paths(part)] for part in parts(union, "polygons"))
         smooth = parts([shapely.Polygon(exterior, holes) for exterior, *holes in rings], "polygons")
         return shapely.simplify(smooth, self.step * 0.75)

@@ -18,29 +18,29 @@ from project.errors import UserError
 from project.tasks.polygon.shapes import Geometry, Shapes, clipped, parts
 from project.tasks.polygon.tokens import Vocabulary
 
-_MOST_KEPT = 50_000  # targets of unaugmented tiles
+_MAX_KEPT = 50_000  # targets of unaugmented tiles
 
 
 def pipeline(steps: list[Any] | None, whole_pixels: bool) -> Pipeline | None:
     """A user's steps or, for `None`, the original's at the strengths of albumentations 1.3."""
     if steps == []:
         return None
-    from project.tasks.polygon.turn import Turn
+    from project.tasks.polygon.rotation import RotateToFit
 
     jitter = {"brightness": (0.8, 1.2), "contrast": (0.8, 1.2), "saturation": (0.8, 1.2), "hue": (-0.2, 0.2)}
-    own = [
-        Turn(whole_pixels, p=0.8),
+    default = [
+        RotateToFit(whole_pixels, p=0.8),
         {"RandomRotate90": {"p": 1.0}},
         {"RandomBrightnessContrast": {"brightness_limit": 0.2, "contrast_limit": 0.2, "p": 0.5}},
         {"ColorJitter": jitter | {"p": 0.5}},
         {"ToGray": {"p": 0.4}},
         {"GaussNoise": {"std_range": (10**0.5 / 255, 50**0.5 / 255), "p": 0.5}},
     ]
-    return Pipeline(steps or own, keypoint_params={"format": "xy", "remove_invisible": False})
+    return Pipeline(steps or default, keypoint_params={"format": "xy", "remove_invisible": False})
 
 
 @dataclass(eq=False)
-class Tiles(Samples):
+class TileSamples(Samples):
     """A batch has `image`, uint8 (B, 3, S, S). For training it has `tokens` and `successors`, otherwise `shapes`."""
 
     pack: Pack
@@ -85,7 +85,7 @@ class Tiles(Samples):
             if self.augment:
                 image, shapes = self._augmented(image, shapes, request.sample_seed(index))
             target = vocabulary.encode(shapes, self.order == "sorted")
-            if not self.augment and len(self) <= _MOST_KEPT:
+            if not self.augment and len(self) <= _MAX_KEPT:
                 self._targets[vocabulary, index] = target
         if self.order == "shuffled":
             target = vocabulary.shuffled(*target, seeding.generator(request.sample_seed(index, "order")))

@@ -13,8 +13,8 @@ from shapely.geometry import shape as from_geojson
 from project.data.formats.tables import read_text
 from project.data.scan import ending
 from project.errors import UserError, format_list, require
-from project.tasks.polygon.mosaic import Mosaic
-from project.tasks.polygon.rasters import WGS84, crs_name, reproject
+from project.tasks.polygon.geo.mosaic import Mosaic
+from project.tasks.polygon.geo.rasters import WGS84, crs_name, reproject
 from project.tasks.polygon.shapes import Geometry, Shapes, as_shapes, moved, parts, trace
 from project.tasks.polygon.tokens import nest
 
@@ -51,8 +51,8 @@ class Vectors:
 
     def span(self, crs: str | None) -> str:
         """Where the shapes lie, in words: in their own CRS and in `crs`."""
-        own = span(self.shapes, self.crs)
-        return own if None in (crs, self.crs) or crs == self.crs else f"{own}, which is {span(self.to(crs), crs)}"
+        native = span(self.shapes, self.crs)
+        return native if None in (crs, self.crs) or crs == self.crs else f"{native}, which is {span(self.to(crs), crs)}"
 
 
 def span(shapes: Any, crs: str | None) -> str:
@@ -119,15 +119,15 @@ def coco_labels(path: Path, content: dict[str, Any]) -> dict[str, Vectors]:
         shapes: dict[str, list[Any]] = {name: [] for name in names.values()}
         for number, annotation in enumerate(content["annotations"], 1):
             where = f"annotation {number}"
-            outline, own = annotation["segmentation"], shapes[names[str(annotation["image_id"])]]
+            outline, outlines = annotation["segmentation"], shapes[names[str(annotation["image_id"])]]
             if isinstance(outline, dict):
-                own.extend(trace(_run_lengths(outline), 1.0))
+                outlines.extend(trace(_run_lengths(outline), 1.0))
             else:
                 rings = [np.array(ring, float).reshape(-1, 2) for ring in outline]
-                own.extend(nest([ring for ring in rings if len(ring) > 2], by_direction=False).values())
+                outlines.extend(nest([ring for ring in rings if len(ring) > 2], by_direction=False).values())
     except _MALFORMED as error:
         raise UserError(f"{path} is not COCO with segmentations, at {where} ({error!r}). Export it again.") from error
-    return {name: Vectors(str(path), as_shapes(own), in_pixels=True) for name, own in shapes.items()}
+    return {name: Vectors(str(path), as_shapes(outlines), in_pixels=True) for name, outlines in shapes.items()}
 
 
 def _run_lengths(code: dict[str, Any]) -> np.ndarray:

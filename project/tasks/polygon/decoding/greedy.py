@@ -33,14 +33,14 @@ def greedy(net: Pix2Poly, memory: Tensor) -> tuple[Tensor, Tensor]:
     decoder, vocabulary, device = net.decoder, net.vocabulary, memory.device
     count, length = len(memory), 2 * vocabulary.slots
     tokens, confidence = empty_sequences(count, vocabulary, device)
-    images = [torch.stack(layer.image(memory)) for layer in decoder.layers]  # each (2, B, heads, patches, D)
+    images = [torch.stack(layer.project_memory(memory)) for layer in decoder.layers]  # each (2, B, heads, patches, D)
     caches = [image.new_empty(*image.shape[:3], length, image.shape[4]) for image in images]
     active, token = torch.arange(count, device=device), tokens[:, 0]
     running = torch.ones(count, dtype=torch.bool, device=device)
     for position in range(length):
         states = (decoder.embedding(token) + decoder.positions[0, position])[:, None]
         for layer, cache, image in zip(decoder.layers, caches, images, strict=True):
-            queries, *keys_values = layer.own(states)
+            queries, *keys_values = layer.project_self(states)
             cache[:, :, :, position : position + 1] = torch.stack(keys_values)
             states = layer.attend(states, queries, cache[:, :, :, : position + 1].unbind(), image.unbind(), None)
         logits = decoder.output(states[:, 0]).float()

@@ -33,7 +33,7 @@ Bands = Sequence[int] | None
 
 @dataclass(eq=False)
 class Raster:
-    """`transform` takes pixel coordinates to those of `crs`. It is the identity where the file gives no place."""
+    """`transform` takes pixel coordinates to those of `crs`. It is the identity where the file has no georeference."""
 
     entry: Input
     width: int
@@ -54,9 +54,9 @@ class Raster:
         if self.crs is None:
             return None
         points = apply(self.transform, np.array([(0, 0), (1, 0), (0, 1)]) + np.array([self.width, self.height]) / 2)
-        places = np.radians(reproject(points, self.crs, WGS84, self.entry.name))
-        east, north = ((places[1:] - places[0] + np.pi) % (2 * np.pi) - np.pi).T
-        return _EARTH_RADIUS * np.hypot(east * np.cos(places[0, 1]), north)
+        angles = np.radians(reproject(points, self.crs, WGS84, self.entry.name))
+        east, north = ((angles[1:] - angles[0] + np.pi) % (2 * np.pi) - np.pi).T
+        return _EARTH_RADIUS * np.hypot(east * np.cos(angles[0, 1]), north)
 
 
 def reproject(points: np.ndarray, source: str, target: str, name: object) -> np.ndarray:
@@ -74,7 +74,9 @@ def reproject(points: np.ndarray, source: str, target: str, name: object) -> np.
 
 
 def crs_name(crs: str | None) -> str:
-    return "no CRS" if crs is None else crs.split('"')[1] if '"' in crs else crs
+    if crs is None:
+        return "no CRS"
+    return crs.split('"')[1] if '"' in crs else crs
 
 
 @contextmanager
@@ -150,7 +152,8 @@ class Reader:
                 "Choose others with data.bands or, in predict, --bands."
             )
         colours = [kinds.index(name) + 1 for name in ("red", "green", "blue") if name in kinds]
-        self.bands = np.resize(bands or (colours if len(colours) == 3 else [1, 2, 3] if len(kinds) > 2 else [1]), 3)
+        leading = [1, 2, 3] if len(kinds) > 2 else [1]
+        self.bands = np.resize(bands or (colours if len(colours) == 3 else leading), 3)
         if kinds[0] == "palette" and not raster.deep:
             table = self.file.colormap(1)
             self.palette = np.array([table.get(index, (0, 0, 0))[:3] for index in range(256)], np.uint8)

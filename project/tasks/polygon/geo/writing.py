@@ -14,11 +14,13 @@ import shapely
 from project.data.pictures import save_image
 from project.errors import UserError, require
 from project.files import atomic
-from project.tasks.polygon.mosaic import Mosaic
-from project.tasks.polygon.predict import Mapped
-from project.tasks.polygon.rasters import WGS84, reproject
+from project.tasks.polygon.geo.mosaic import Mosaic
+from project.tasks.polygon.geo.rasters import WGS84, reproject
 from project.tasks.polygon.shapes import Geometry, as_shapes, draw, moved, parts, zoom
-from project.tasks.polygon.tokens import Found
+from project.tasks.polygon.tokens import Detections
+
+# A scene, and its shapes in its own pixels, a part at a time. Use them up before asking for the next scene.
+SceneDetections = tuple[Mosaic, Iterator[Detections]]
 
 FOUND_COLOUR = (255, 230, 0)
 _CATEGORY = {"id": 100, "name": "building"}
@@ -35,7 +37,7 @@ def check_format(ending: str, mosaics: list[Mosaic], geometry: Geometry) -> None
         raise UserError(f"{plain} has no CRS and other inputs have one, so they fit no one map. Predict them apart.")
 
 
-def write(path: Path, scenes: Iterable[Mapped], geometry: Geometry) -> None:
+def write(path: Path, scenes: Iterable[SceneDetections], geometry: Geometry) -> None:
     with atomic(path) as partial:
         if path.suffix.lower() == ".gpkg":
             _geopackage(partial, scenes, geometry)
@@ -46,14 +48,14 @@ def write(path: Path, scenes: Iterable[Mapped], geometry: Geometry) -> None:
 
 def _write_list(file: TextIO, entries: Iterable[Any]) -> None:
     file.write("[")
-    file.writelines(f"{',' * bool(place)}\n{json.dumps(entry)}" for place, entry in enumerate(entries))
+    file.writelines(f"{',' * bool(index)}\n{json.dumps(entry)}" for index, entry in enumerate(entries))
     file.write("\n]")
 
 
 def _source(mosaic: Mosaic, shapes: np.ndarray) -> list[str]:
     """The file that each shape lies on, or nearest to."""
-    places = mosaic.footprints.nearest(shapely.centroid(shapes)) if len(shapes) else []
-    return [mosaic.rasters[place].entry.name.encode(errors="replace").decode() for place in places]
+    indices = mosaic.footprints.nearest(shapely.centroid(shapes)) if len(shapes) else []
+    return [mosaic.rasters[index].entry.name.encode(errors="replace").decode() for index in indices]
 
 
 def _valid(shapes: np.ndarray) -> np.ndarray:
@@ -63,8 +65,8 @@ def _valid(shapes: np.ndarray) -> np.ndarray:
     return shapely.orient_polygons(shapes)
 
 
-def _geojson(file: TextIO, scenes: Iterable[Mapped]) -> None:
-    def features(mosaic: Mosaic, found: Found) -> Iterator[dict[str, Any]]:
+def _geojson(file: TextIO, scenes: Iterable[SceneDetections]) -> None:
+    def features(mosaic: Mosaic, found: Detections) -> Iterator[dict[str, Any]]:
         shapes, crs = moved(found.shapes, mosaic.transform), mosaic.crs
         if crs:
             shapes = shapely.transform(shapes, lambda points: reproject(points, crs, WGS84, mosaic.name).round(9))
@@ -77,7 +79,7 @@ def _geojson(file: TextIO, scenes: Iterable[Mapped]) -> None:
     file.write("}\n")
 
 
-def _coco(file: TextIO, scenes: Iterable[Mapped]) -> None:
+def _coco(file: TextIO, scenes: Iterable[SceneDetections]) -> None:
     images: list[dict[str, Any]] = []
 
     def annotations() -> Iterator[dict[str, Any]]:
@@ -105,13 +107,13 @@ def _coco(file: TextIO, scenes: Iterable[Mapped]) -> None:
     file.write(f', "images": {json.dumps(images)}, "categories": {json.dumps([_CATEGORY])}}}\n')
 
 
-def _geopackage(path: Path, scenes: Iterable[Mapped], geometry: Geometry) -> None:
+def _geopackage(path: Path, scenes: Iterable[SceneDetections], geometry: Geometry) -> None:
     """A layer for each CRS among the inputs."""
     raw = require("pyogrio.raw", "geo")
     name, kind = ("buildings", "Polygon") if geometry == "polygons" else ("roads", "LineString")
     layers: dict[str | None, str] = {}
 
-    def add(mosaic: Mosaic, found: Found) -> None:
+    def add(mosaic: Mosaic, found: Detections) -> None:
         known = mosaic.crs in layers
         layer = layers.setdefault(mosaic.crs, f"{name}_{len(layers) + 1}" if layers else name)
         shapes = shapely.to_wkb(_valid(moved(found.shapes, mosaic.transform)))
@@ -125,21 +127,21 @@ def _geopackage(path: Path, scenes: Iterable[Mapped], geometry: Geometry) -> Non
         for found in chunks:
             add(mosaic, found)
         if mosaic.crs not in layers:
-            add(mosaic, Found(as_shapes([]), np.empty(0)))
+            add(mosaic, Detections(as_shapes([]), np.empty(0)))
 
 
-def with_overlays(scenes: Iterable[Mapped], folder: Path) -> Iterator[Mapped]:
+def with_overlays(scenes: Iterable[SceneDetections], folder: Path) -> Iterator[SceneDetections]:
     """Pass the scenes on, and save a picture of each with its shapes."""
     folder.mkdir(parents=True, exist_ok=True)
     stems: Counter[str] = Counter()
 
-    def drawn(mosaic: Mosaic, chunks: Iterator[Found], path: Path) -> Iterator[Found]:
-        look, factor = mosaic.look, max(mosaic.width, mosaic.height) / _OVERLAY_SIDE
+    def drawn(mosaic: Mosaic, chunks: Iterator[Detections], path: Path) -> Iterator[Detections]:
+        profile, factor = mosaic.profile, max(mosaic.width, mosaic.height) / _OVERLAY_SIDE
         if factor > 1:
             ground = mosaic.rasters[0].ground()
             metres = None if ground is None else (ground * mosaic.scale * factor).tolist()
-            look = replace(look, resolution=metres, shrink=look.shrink * factor)
-        small = Mosaic(mosaic.rasters, look)
+            profile = replace(profile, resolution=metres, shrink=profile.shrink * factor)
+        small = Mosaic(mosaic.rasters, profile)
         canvas = small.read(0, 0, small.width, small.height).image
         for found in chunks:
             draw(canvas, moved(found.shapes, np.linalg.solve(small.transform, mosaic.transform)), FOUND_COLOUR)

@@ -13,18 +13,18 @@ from scipy.sparse.csgraph import connected_components
 
 from project.data.scan import ending
 from project.errors import UserError
-from project.tasks.polygon.rasters import Raster, Reader, to_bytes, value_range, value_sample
+from project.tasks.polygon.geo.rasters import Raster, Reader, to_bytes, value_range, value_sample
 from project.tasks.polygon.shapes import apply, moved, shift, trace, zoom
 
 _SLACK = 1e-3  # pixels; files of one grid agree only to rounding
 _SAME_SCALE = 0.02
-_MOST_ENLARGEMENT = 8
-_MOST_SIDE = 1_000_000
+_MAX_ENLARGEMENT = 8
+_MAX_SIDE = 1_000_000
 _OPEN_FILES = 16
 
 
 @dataclass(frozen=True)
-class Look:
+class ImageryProfile:
     """How imagery is shown to the network. Checkpoints record it.
 
     resolution: metres per pixel along x and y, or `None` to keep the files' own.
@@ -43,9 +43,9 @@ class Look:
         if ground is None or self.resolution is None:
             return np.full(2, self.shrink if ground is None else 1.0)
         scale = np.array(self.resolution) / ground
-        if scale.min() < 1 / _MOST_ENLARGEMENT:
+        if scale.min() < 1 / _MAX_ENLARGEMENT:
             raise UserError(
-                f"{raster.entry.name} has {ground.max():.3g} m per pixel, over {_MOST_ENLARGEMENT} times the "
+                f"{raster.entry.name} has {ground.max():.3g} m per pixel, over {_MAX_ENLARGEMENT} times the "
                 f"{min(self.resolution):.3g} m that the model works at. Use finer imagery, or check the file's CRS."
             )
         # A whole ratio keeps the two grids in step, and so the image sharp.
@@ -77,10 +77,10 @@ def adjoining(rasters: Sequence[Raster]) -> list[list[Raster]]:
     """Group the rasters that share a CRS and touch or overlap, in the order given."""
     links = [np.empty((2, 0), int)]
     for crs in {raster.crs for raster in rasters} - {None}:
-        places = np.array([place for place, raster in enumerate(rasters) if raster.crs == crs])
-        outlines = shapely.polygons([rasters[place].corners for place in places])
-        pixel = [np.abs(rasters[place].transform[:2, :2]).max() for place in places]
-        links.append(places[shapely.STRtree(outlines).query(outlines, "dwithin", pixel)])
+        indices = np.array([index for index, raster in enumerate(rasters) if raster.crs == crs])
+        outlines = shapely.polygons([rasters[index].corners for index in indices])
+        pixel = [np.abs(rasters[index].transform[:2, :2]).max() for index in indices]
+        links.append(indices[shapely.STRtree(outlines).query(outlines, "dwithin", pixel)])
     pairs = np.concatenate(links, 1)
     _, labels = connected_components(coo_array((np.ones(pairs.shape[1]), pairs), (len(rasters),) * 2), directed=False)
     groups: dict[int, list[Raster]] = {}
@@ -92,29 +92,31 @@ def adjoining(rasters: Sequence[Raster]) -> list[list[Raster]]:
 class Mosaic:
     """`transform` takes its pixel coordinates to those of `crs`. Where rasters overlap, the later one is on top."""
 
-    def __init__(self, rasters: Sequence[Raster], look: Look, of_masks: bool = False) -> None:
-        self.rasters, self.look, self.of_masks = rasters, look, of_masks
+    def __init__(self, rasters: Sequence[Raster], profile: ImageryProfile, of_masks: bool = False) -> None:
+        self.rasters, self.profile, self.of_masks = rasters, profile, of_masks
         first = rasters[0]
-        self.name, self.crs, self.scale = first.entry.name, first.crs, look.scale(first)
+        self.name, self.crs, self.scale = first.entry.name, first.crs, profile.scale(first)
         grid = first.transform @ zoom(*self.scale)
         corners = apply(np.linalg.inv(grid), np.stack([raster.corners for raster in rasters]))
         low = np.floor(corners.min((0, 1)) + _SLACK)
         self.width, self.height = np.ceil(corners.max((0, 1)) - low - _SLACK).astype(int).tolist()
-        if max(self.width, self.height) > _MOST_SIDE:
+        if max(self.width, self.height) > _MAX_SIDE:
             raise UserError(
                 f"{self.name} and what adjoins it span {self.width:,} x {self.height:,} pixels, and the limit is "
-                f"{_MOST_SIDE:,} a side. Work on a part at a time."
+                f"{_MAX_SIDE:,} a side. Work on a part at a time."
             )
         self.transform = grid @ shift(*low)
         self.footprints = shapely.STRtree(shapely.polygons(corners - low))
-        self.values = value_range(value_sample(rasters, look.bands), 0) if look.values == "scene" else look.values
+        self.values = (
+            value_range(value_sample(rasters, profile.bands), 0) if profile.values == "scene" else profile.values
+        )
         self._readers: dict[int, Reader] = {}
         self._lock = threading.Lock()
 
     def masks(self) -> "Mosaic":
-        """The rasters' masks on the same grid. They need no place of their own."""
+        """The rasters' masks on the same grid. They need no georeference of their own."""
         masks = [replace(r.mask, transform=r.transform, crs=r.crs) for r in self.rasters if r.mask]
-        return Mosaic(masks, replace(self.look, values=None, bands=None), of_masks=True)
+        return Mosaic(masks, replace(self.profile, values=None, bands=None), of_masks=True)
 
     @property
     def outline(self) -> Any:
@@ -123,14 +125,14 @@ class Mosaic:
 
     def covered(self, corners: Iterable[tuple[int, int]], size: int) -> list[tuple[int, int]]:
         """Those of the tiles at `corners` that some raster reaches into."""
-        places = np.array(list(corners))
-        boxes = shapely.box(*(places + 0.5).T, *(places + size - 0.5).T)
-        return list(map(tuple, places[np.unique(self.footprints.query(boxes, "intersects")[0])].tolist()))
+        starts = np.array(list(corners))
+        boxes = shapely.box(*(starts + 0.5).T, *(starts + size - 0.5).T)
+        return list(map(tuple, starts[np.unique(self.footprints.query(boxes, "intersects")[0])].tolist()))
 
     def read(self, x: int, y: int, width: int, height: int) -> Window:
         image, valid = np.zeros((height, width, 3), np.uint8), np.zeros((height, width), bool)
-        for place in sorted(self.footprints.query(shapely.box(x + 0.5, y + 0.5, x + width - 0.5, y + height - 0.5))):
-            pixels, known = self._part(place, self.transform @ shift(x, y), (width, height))
+        for index in sorted(self.footprints.query(shapely.box(x + 0.5, y + 0.5, x + width - 0.5, y + height - 0.5))):
+            pixels, known = self._part(index, self.transform @ shift(x, y), (width, height))
             cv2.copyTo(pixels, known.view(np.uint8), image)
             valid |= known
         return Window(image, valid)
@@ -138,9 +140,9 @@ class Mosaic:
     def close(self) -> None:
         self._readers.clear()
 
-    def _part(self, place: int, transform: np.ndarray, size: tuple[int, int]) -> Window:
+    def _part(self, index: int, transform: np.ndarray, size: tuple[int, int]) -> Window:
         """What one raster shows of a window."""
-        raster = self.rasters[place]
+        raster = self.rasters[index]
         to_file = np.linalg.solve(raster.transform, transform)
         corners = apply(to_file, np.array([(0, 0), (1, 0), (1, 1), (0, 1)]) * size)
         aligned = np.abs(to_file - shift(*to_file[:2, 2].round())).max() < _SLACK / max(size) + 1e-6
@@ -151,11 +153,11 @@ class Mosaic:
         # Shrinking averages, and is done as the file is read. That leaves the warp a scale near 1 or above.
         shrunk = np.maximum(np.round((high - low) / steps), 1)
         with self._lock:
-            if place not in self._readers:
+            if index not in self._readers:
                 if len(self._readers) == _OPEN_FILES:
                     del self._readers[next(iter(self._readers))]
-                self._readers[place] = Reader(raster, self.look.bands)
-            pixels, known = self._readers[place].read(low, high, shrunk, smooth=not self.of_masks)
+                self._readers[index] = Reader(raster, self.profile.bands)
+            pixels, known = self._readers[index].read(low, high, shrunk, smooth=not self.of_masks)
         if self.of_masks:
             lossy = ending(raster.entry.name) in (".jpg", ".jpeg")
             pixels = 255 * (pixels > 127 * lossy).astype(np.uint8)

@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from project.tasks.polygon.cuda_graphs import GraphCache
-from project.tasks.polygon.greedy import empty_sequences, legal, pad_after_eos
+from project.tasks.polygon.decoding.cuda_graphs import GraphCache
+from project.tasks.polygon.decoding.greedy import empty_sequences, legal, pad_after_eos
 from project.tasks.polygon.network import Pix2Poly
 
 _BATCH_BUCKETS = (16, 32, 64, 128)  # and then the multiples of the last
@@ -58,7 +58,7 @@ class StaticGreedy:
         rows = batch_bucket(count)
         padded = torch.cat([memory, memory.new_zeros(rows - count, *memory.shape[1:])])
         for number, layer in enumerate(self.net.decoder.layers):
-            keys, values = layer.image(padded)
+            keys, values = layer.project_memory(padded)
             if rows > self.capacity:
                 self._allocate(keys)
             self.image_cache[number, 0, :rows], self.image_cache[number, 1, :rows] = keys, values
@@ -90,7 +90,7 @@ class StaticGreedy:
         states = decoder.embedding(self.token[:rows, None]) + decoder.positions.index_select(1, position)
         caches, images = self.cache[:, :, :rows, :, :length], self.image_cache[:, :, :rows]
         for number, layer in enumerate(decoder.layers):
-            queries, *keys_values = layer.own(states)
+            queries, *keys_values = layer.project_self(states)
             caches[number].index_copy_(3, position, torch.stack(keys_values))
             states = layer.attend(states, queries, caches[number].unbind(), images[number].unbind(), mask)
         logits = decoder.output(states[:, 0]).float()

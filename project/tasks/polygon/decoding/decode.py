@@ -10,11 +10,11 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from project.tasks.polygon.greedy import greedy
+from project.tasks.polygon.decoding.greedy import greedy
+from project.tasks.polygon.decoding.static_greedy import StaticGreedy, batch_bucket
 from project.tasks.polygon.network import Pix2Poly
 from project.tasks.polygon.shapes import Geometry
-from project.tasks.polygon.static_greedy import StaticGreedy, batch_bucket
-from project.tasks.polygon.tokens import Found, Vocabulary
+from project.tasks.polygon.tokens import Detections, Vocabulary
 
 # A CPU is fastest on what fits its cache. Tiles are counted at 224 pixels, and pairs are pairs of slots.
 _CPU_TILES, _CPU_PAIRS = 4, 2**15
@@ -37,7 +37,7 @@ class Decoded(NamedTuple):
         links = self.links if np.isfinite(self.links).all() else np.nan_to_num(self.links)
         return linear_sum_assignment(links, maximize=True)[1]
 
-    def found(self, vocabulary: Vocabulary, geometry: Geometry) -> Found:
+    def found(self, vocabulary: Vocabulary, geometry: Geometry) -> Detections:
         return vocabulary.assemble(self.tokens, self.successors(), self.confidence, geometry)
 
 

@@ -16,21 +16,23 @@ class _Part(nn.Module):
 class _Encoder(_Part):
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         memory = self.net.encode(images)
-        return memory, torch.stack([torch.stack(layer.image(memory), 1) for layer in self.net.decoder.layers], 1)
+        return memory, torch.stack(
+            [torch.stack(layer.project_memory(memory), 1) for layer in self.net.decoder.layers], 1
+        )
 
 
 class _Step(_Part):
     def forward(self, token: Tensor, position: Tensor, cache: Tensor, image_cache: Tensor) -> tuple[Tensor, Tensor]:
         """Caches are (B, layers, 2, heads, length, width / heads). `cache` starts as zeros."""
-        decoder, places, caches = self.net.decoder, torch.arange(cache.shape[4], device=cache.device), []
+        decoder, positions, caches = self.net.decoder, torch.arange(cache.shape[4], device=cache.device), []
         newest, seen = (
-            (places == position[:, None])[:, None, None, :, None],
-            (places <= position[:, None])[:, None, None],
+            (positions == position[:, None])[:, None, None, :, None],
+            (positions <= position[:, None])[:, None, None],
         )
         states = (decoder.embedding(token) + decoder.positions[0][position])[:, None]
-        for layer, own, image in zip(decoder.layers, cache.unbind(1), image_cache.unbind(1), strict=True):
-            queries, *new = layer.own(states)
-            caches.append(torch.where(newest, torch.stack(new, 1), own))
+        for layer, layer_cache, image in zip(decoder.layers, cache.unbind(1), image_cache.unbind(1), strict=True):
+            queries, *new = layer.project_self(states)
+            caches.append(torch.where(newest, torch.stack(new, 1), layer_cache))
             states = layer.attend(states, queries, caches[-1].unbind(1), image.unbind(1), seen)
         return decoder.output(states[:, 0]), torch.stack(caches, 1)
 

@@ -13,9 +13,9 @@ from project.data.inputs import Input
 from project.data.scan import Listing, ending, no_files
 from project.data.threads import stream_map
 from project.errors import UserError, format_list
-from project.tasks.polygon.mosaic import adjoining
-from project.tasks.polygon.rasters import RASTER_ENDINGS, Raster, open_or_fail
-from project.tasks.polygon.vectors import Vectors, coco_labels, is_coco, read_json, read_vectors
+from project.tasks.polygon.geo.mosaic import adjoining
+from project.tasks.polygon.geo.rasters import RASTER_ENDINGS, Raster, open_or_fail
+from project.tasks.polygon.geo.vectors import Vectors, coco_labels, is_coco, read_json, read_vectors
 
 _SPLITS = dict.fromkeys(split_names("val"), "val") | {"train": "train", "training": "train", "test": "test"}
 _MASK_FOLDERS = {"gt", "label", "labels", "mask", "masks", "map"}
@@ -34,7 +34,7 @@ class Scene(NamedTuple):
 
 
 @dataclass
-class Survey:
+class SceneFinder:
     """Finds the scenes under a root. The settings are the data module's, and `split` is one more folder name."""
 
     listing: Listing
@@ -110,8 +110,8 @@ class Survey:
         for file in files:
             by_split[self._split(file, set(re.findall("[a-z]+", file.stem.lower())))].append(file)
         scenes = []
-        for split, rivals in by_split.items():
-            chosen = [file for file in rivals if file.name == "annotation.json"] or rivals
+        for split, candidates in by_split.items():
+            chosen = [file for file in candidates if file.name == "annotation.json"] or candidates
             if len({file.parent for file in chosen}) < len(chosen):
                 raise UserError(f"These COCO files are rivals: {format_list(chosen)}. Name one with data.labels_path.")
             for file in chosen:
@@ -126,18 +126,18 @@ class Survey:
     def _by_folder(self, images: list[Path], vectors: list[Path], masks: list[Path]) -> list[Scene]:
         scenes = []
         for split in sorted(set(map(self._split, images))):
-            own = [path for path in images if self._split(path) == split]
+            members = [path for path in images if self._split(path) == split]
             files, mask_files = ([p for p in paths if self._split(p) == split] for paths in (vectors, masks))
             files = files or [path for path in vectors if not self._split(path)]
-            pairs, mask_pairs = _pairs(own, files), _pairs(own, mask_files or masks * bool(self.labels))
-            if len(files) > 1 and 2 * len(pairs) <= min(len(files), len(own) + 1) and not self.labels:
+            pairs, mask_pairs = _pairs(members, files), _pairs(members, mask_files or masks * bool(self.labels))
+            if len(files) > 1 and 2 * len(pairs) <= min(len(files), len(members) + 1) and not self.labels:
                 raise UserError(
                     f"Several files could hold the labels: {format_list(files)}. Name one with data.labels_path."
                 )
-            if len(files) == 1 and len(own) > 1:
+            if len(files) == 1 and len(members) > 1:
                 pairs = {}
-            labelled = list(pairs) if pairs else own if files else list(mask_pairs)
-            left = sorted(set(own) - set(labelled))
+            labelled = list(pairs) or (members if files else list(mask_pairs))
+            left = sorted(set(members) - set(labelled))
             if left and (labelled or split != "test"):  # a test set often comes without its labels
                 self.notes.append(f"{len(left):,} images have no label file, and are left out: {format_list(left, 3)}")
             rasters = self._open(split, labelled)
@@ -170,8 +170,8 @@ class Survey:
             )
         scenes = []
         for name in sorted({self._held(split, path) for path in rasters}):
-            own = [raster for path, raster in rasters.items() if self._held(split, path) == name]
-            for group in adjoining(own) if self.mosaic and not in_pixels else [[raster] for raster in own]:
+            members = [raster for path, raster in rasters.items() if self._held(split, path) == name]
+            for group in adjoining(members) if self.mosaic and not in_pixels else [[raster] for raster in members]:
                 vectors = shared
                 if pairs:
                     vectors = read_vectors([pairs[raster.entry.source] for raster in group], self.layer)

@@ -17,11 +17,11 @@ from project.data.store.cache import check_space
 from project.data.threads import stream_map
 from project.errors import UserError, format_list
 from project.files import write_json
-from project.tasks.polygon.layouts import Scene, Survey
-from project.tasks.polygon.mosaic import Look, Mosaic, Window, origins
-from project.tasks.polygon.rasters import value_range, value_sample
+from project.tasks.polygon.geo.layouts import Scene, SceneFinder
+from project.tasks.polygon.geo.mosaic import ImageryProfile, Mosaic, Window, origins
+from project.tasks.polygon.geo.rasters import value_range, value_sample
+from project.tasks.polygon.geo.vectors import Vectors, read_vectors, span
 from project.tasks.polygon.shapes import DIMENSION, Geometry, Shapes, clipped, mask_shapes, moved, shift, vertex_count
-from project.tasks.polygon.vectors import Vectors, read_vectors, span
 
 TABLE, IMAGES, SUMMARY = "tiles.arrow", "tiles.bin", "summary.json"
 
@@ -43,8 +43,8 @@ class Tile(NamedTuple):
 
 
 @dataclass
-class Cutter:
-    """The settings are the data module's. `look`, if given, is a checkpoint's and replaces what the data suggests."""
+class Tiler:
+    """The settings are the data module's. A checkpoint's `profile`, if given, replaces what the data suggests."""
 
     size: int
     overlap: int
@@ -55,20 +55,22 @@ class Cutter:
     simplify: float | None
     whole_pixels: bool
     hold_out: str
-    look: Look | None
+    profile: ImageryProfile | None
 
-    def cut(self, survey: Survey, folder: Path) -> None:
-        scenes = survey.scenes()
-        area = read_vectors([survey.area]) if survey.area else None
+    def cut(self, finder: SceneFinder, folder: Path) -> None:
+        scenes = finder.scenes()
+        area = read_vectors([finder.area]) if finder.area else None
         geometry = self._geometry(scenes)
-        look = self.look or self._look([scene for scene in scenes if scene.split in ("", "train")] or scenes, geometry)
-        mosaics = [Mosaic(scene.rasters, look) for scene in scenes]
+        profile = self.profile or self._profile(
+            [scene for scene in scenes if scene.split in ("", "train")] or scenes, geometry
+        )
+        mosaics = [Mosaic(scene.rasters, profile) for scene in scenes]
         plans = self._plan(scenes, mosaics)
         count = sum(map(len, plans))
-        check_space(count * 2 * self.size**2, survey.listing.root)
+        check_space(count * 2 * self.size**2, finder.listing.root)
         rows, stretches = [], []
         progress = tqdm(
-            None, f"Tiling {survey.listing.root.name}", count, leave=False, unit="tile", delay=1, disable=None
+            None, f"Tiling {finder.listing.root.name}", count, leave=False, unit="tile", delay=1, disable=None
         )
         with (folder / IMAGES).open("wb") as blob, progress:
             for scene, mosaic, plan in zip(scenes, mosaics, plans, strict=True):
@@ -88,14 +90,14 @@ class Cutter:
         with pa.ipc.new_file(str(folder / TABLE), table.schema) as file:
             file.write_table(table)
         if stretches:
-            survey.notes.append(
+            finder.notes.append(
                 f"Large stretches of imagery have no labels, and teach that nothing is there: "
                 f"{format_list(stretches, 3)}. "
                 "If they were never labelled, give the labelled region as data.area."
             )
         described = [_described(scene, mosaic) for scene, mosaic in zip(scenes, mosaics, strict=True)]
-        summary = {"geometry": geometry, "look": asdict(look), "scenes": described}
-        write_json(folder / SUMMARY, summary | {"notes": survey.notes, "unreadable": survey.unreadable})
+        summary = {"geometry": geometry, "look": asdict(profile), "scenes": described}
+        write_json(folder / SUMMARY, summary | {"notes": finder.notes, "unreadable": finder.unreadable})
 
     def _geometry(self, scenes: list[Scene]) -> Geometry:
         if self.geometry != "auto":
@@ -104,31 +106,31 @@ class Cutter:
         counts = sum((np.bincount(shapely.get_dimensions(v.shapes).clip(0), minlength=3) for v in files), np.zeros(3))
         return "lines" if counts[DIMENSION["lines"]] > counts[DIMENSION["polygons"]] else "polygons"
 
-    def _look(self, scenes: list[Scene], geometry: Geometry) -> Look:
+    def _profile(self, scenes: list[Scene], geometry: Geometry) -> ImageryProfile:
         values = self.values or value_range(value_sample([r for scene in scenes for r in scene.rasters], self.bands))
         scenes = scenes[:: max(1, len(scenes) // 50)]
         grounds = [ground for scene in scenes if (ground := scene.rasters[0].ground()) is not None]
         native = np.median(grounds, 0) if grounds else None
         if self.resolution == "native":
-            return Look(None if native is None else native.tolist(), 1.0, values, self.bands)
+            return ImageryProfile(None if native is None else native.tolist(), 1.0, values, self.bands)
         if self.resolution != "auto":
             if native is None:
                 raise UserError(
                     f"data.resolution is in metres, but {scenes[0].rasters[0].entry.name} has no CRS. "
                     "Set it to auto or native."
                 )
-            return Look([self.resolution] * 2, 1.0, values, self.bands)
+            return ImageryProfile([self.resolution] * 2, 1.0, values, self.bands)
         metres = None if native is None else math.sqrt(native.prod())
         if geometry == "lines":
             shrink = _FINEST_FOR_ROADS / metres if metres else 1.0
         else:
-            look = Look(None if metres is None else [metres] * 2)
-            sides = np.concatenate([_sides(scene, Mosaic(scene.rasters, look)) for scene in scenes])
+            profile = ImageryProfile(None if metres is None else [metres] * 2)
+            sides = np.concatenate([_sides(scene, Mosaic(scene.rasters, profile)) for scene in scenes])
             shrink = float(np.median(sides)) / (_TYPICAL_SHARE * self.size) if len(sides) else 1.0
         shrink = shrink if shrink > _WORTH_RESAMPLING else 1.0
         if metres is None:
-            return Look(None, shrink, values, self.bands)
-        return Look([metres * shrink] * 2, 1.0, values, self.bands)
+            return ImageryProfile(None, shrink, values, self.bands)
+        return ImageryProfile([metres * shrink] * 2, 1.0, values, self.bands)
 
     def _plan(self, scenes: list[Scene], mosaics: list[Mosaic]) -> list[list[Tile]]:
         areas = np.array([shapely.area(mosaic.footprints.geometries).sum() for mosaic in mosaics])

@@ -18,7 +18,7 @@ def fitted_rotation(degrees: float, size: int) -> tuple[np.ndarray, int]:
     return shift(*-corners.min(0)) @ rotation, math.ceil(np.ptp(corners[:, 0]) + 1)
 
 
-class Turn(albumentations.DualTransform):
+class RotateToFit(albumentations.DualTransform):
     """Rotate by any angle and shrink to fit, in one resampling. `whole_pixels` rounds vertices as the original does."""
 
     def __init__(self, whole_pixels: bool = False, p: float = 0.8) -> None:

@@ -15,7 +15,7 @@ _RENAMES = {
 }
 
 
-def renamed(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def from_original(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     result = {}
     for name, tensor in tensors.items():
         if name.startswith("scorenet"):
