@@ -169,7 +169,10 @@ class Polygon(Task):
 
     def lr_factor(self, step: int) -> float:
         # A rate that falls to 0 gets there after the last step, as the original's does, and wastes none.
-        return self.schedule.factor(step, self.total_steps + (self.schedule.final == 0), self.steps_per_epoch)
+        # A total that is estimated from the clock already lies beyond the current step.
+        is_estimate = self._run_length is not None and not self._run_length.is_counted
+        extra_step = self.schedule.final == 0 and not is_estimate
+        return self.schedule.factor(step, self.total_steps + extra_step, self.steps_per_epoch)
 
     def losses(self, batch: Batch) -> dict[str, torch.Tensor]:
         return self.fast(self._losses)(batch["image"], batch["tokens"], batch["successors"])

@@ -149,9 +149,11 @@ class ScoreNet(nn.Module):
         mean, variance = means.mean(0), within.mean(0) + means.var(0, correction=0)
         count = len(means) * a.shape[1] ** 2
         with torch.no_grad():
-            norm.running_mean.lerp_(mean, norm.momentum)
-            norm.running_var.lerp_(variance * count / (count - 1), norm.momentum)
             norm.num_batches_tracked += 1
+            # Without a momentum, as weight averaging sets it, every batch counts equally.
+            momentum = 1 / norm.num_batches_tracked.to(mean.dtype) if norm.momentum is None else norm.momentum
+            norm.running_mean.lerp_(mean, momentum)
+            norm.running_var.lerp_(variance * count / (count - 1), momentum)
         return mean, variance
 
 

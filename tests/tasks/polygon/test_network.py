@@ -217,9 +217,9 @@ def test_assignment(given, expected, tolerance):
 
 
 @cases("schedule")
-def test_schedule(given, expected, tolerance):
+def test_schedule(given, expected, tolerance, monkeypatch):
     model = Polygon()
-    model.total_steps = given["total_steps"]
+    monkeypatch.setattr(Polygon, "total_steps", given["total_steps"])
     rates = [model.optimizer_settings.lr * model.lr_factor(step) for step in given["t"]]
     np.testing.assert_allclose(rates, expected["lr"], atol=tolerance, rtol=0)
 

@@ -6,8 +6,7 @@ import pytest
 import shapely
 
 import project
-from project.engine.scoring import gather_rows
-from project.tasks.polygon import PolygonData, predict
+from project.tasks.polygon import PolygonData, metrics, predict
 from project.tasks.polygon.decoding.decode import Decoded
 from project.tasks.polygon.geo.vectors import read_vectors
 from project.tasks.polygon.shapes import moved, parts, vertex_count
@@ -78,6 +77,7 @@ def test_the_model_fits_banepas_training_tiles(real_data):
     trainer.fit(model, data)
     tiles.training = False
     with model.predicting():
-        fitted = model.score(gather_rows([model.measured(data.fetch(tiles, range(4)))]))
+        rows = model.measure(data.fetch(tiles, range(4)))
+    fitted = metrics.IoU()(rows["preds"], rows["target"])
     print("training tiles:", fitted, "held out:", support.metrics("run"))
     assert fitted["iou"] >= 0.8
