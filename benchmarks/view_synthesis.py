@@ -15,8 +15,9 @@ from benchmarks.case import Case
 from project.data import seeding
 from project.data.scenes import make_scene
 from project.engine.devices import synchronise
-from project.tasks.view_synthesis import Inpainting, InpaintingData, maps
-from project.tasks.view_synthesis.camera import camera_path
+from project.tasks.view_synthesis import Inpainting, InpaintingData
+from project.tasks.view_synthesis.disparity import maps
+from project.tasks.view_synthesis.rendering.camera import camera_path
 
 
 def write(root: Path, count: int, inpainter: bool = False) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from project.engine.checkpoint.files import read_state, read_tensors
 from project.engine.checkpoint.weights import load_exactly
 from project.errors import UserError
-from project.tasks.view_synthesis.inpainters import Generator, Inpainter, Kernel
+from project.tasks.view_synthesis.warpback.inpainter import ConvWeights, Generator, Inpainter
 
 INPAINTER_FILES = {
     "edge": "EdgeModel_gen.pth",
@@ -25,9 +25,9 @@ _NECK_LAYERS = ("down1", "down2", "up1", "up2")
 _PREDICTOR = [
     (r"encoder\.encoder\.", "backbone."),
     *(
-        (rf"fmn\.conv{number}\.layer\.{place}\.", f"masks.{layer}.{part}.")
+        (rf"fmn\.conv{number}\.layer\.{index}\.", f"masks.{layer}.{part}.")
         for number, layer in enumerate(_MASK_LAYERS, 1)
-        for place, part in enumerate(("conv", "norm"))
+        for index, part in enumerate(("conv", "norm"))
     ),
     *(
         (rf"dpn\.context_encoder\.res_blocks\.(\d)\.{theirs}\.", rf"adjustment.blocks.\1.{ours}.")
@@ -39,8 +39,8 @@ _PREDICTOR = [
     (r"dpn\.to_disp\.linear\.", "adjustment.head.2."),
     *((rf"decoder\.conv_{layer}\.", f"neck.layers.{number}.") for number, layer in enumerate(_NECK_LAYERS)),
     *(
-        (rf"decoder\.convs\.upconv(\d){place}\.{theirs}\.", rf"decoder.{side}.\1.{ours}.")
-        for place, side in enumerate(("before", "after"))
+        (rf"decoder\.convs\.upconv(\d){index}\.{theirs}\.", rf"decoder.{side}.\1.{ours}.")
+        for index, side in enumerate(("before", "after"))
         for theirs, ours in (("gated_conv.conv2d", "conv"), ("gated_conv.mask_conv2d", "conv"), ("bn", "norm"))
     ),
     *((rf"decoder\.convs\.dispconv(\d)\.{part}\.", r"decoder.heads.\1.conv.") for part in ("conv2d", "mask_conv2d")),
@@ -82,7 +82,7 @@ def load_inpainters(inpainter: Inpainter, source: Path) -> None:
         generator: Generator = getattr(inpainter, part)
         tensors = _renamed(read_state(folder / name, "generator"), _GENERATOR, folder / name)
         for layer, kernel in generator.named_modules():
-            if isinstance(kernel, Kernel) and {f"{layer}.weight_orig", f"{layer}.weight_u"} <= tensors.keys():
+            if isinstance(kernel, ConvWeights) and {f"{layer}.weight_orig", f"{layer}.weight_u"} <= tensors.keys():
                 _take_spectral(tensors, layer, kernel.transposed)
         load_exactly(generator, tensors, folder / name)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -20,16 +20,16 @@ from project.engine.checkpoint.files import read_checkpoint
 from project.engine.checkpoint.migrations import ENTRY
 from project.engine.checkpoint.weights import load_exactly, strip_prefix
 from project.engine.datamodule import DataModule
-from project.errors import UserError
+from project.errors import MissingSplit, UserError
 from project.files import PathLike, absolute
-from project.tasks.view_synthesis import maps
-from project.tasks.view_synthesis.camera import Poses
-from project.tasks.view_synthesis.estimator import DEFAULT_ESTIMATOR, Estimator
-from project.tasks.view_synthesis.inpainters import Inpainter
+from project.tasks.view_synthesis.disparity import maps
+from project.tasks.view_synthesis.disparity.estimator import DEFAULT_ESTIMATOR, Estimator
 from project.tasks.view_synthesis.network import SMALLEST, STRIDE
-from project.tasks.view_synthesis.pairs import PairMaker, make_holes
-from project.tasks.view_synthesis.photos import Layout, Photos, map_pack
+from project.tasks.view_synthesis.rendering.camera import PoseSampler
+from project.tasks.view_synthesis.samples import Layout, Photos, map_pack
 from project.tasks.view_synthesis.stereo import StereoPairs, holds_stereo
+from project.tasks.view_synthesis.warpback.inpainter import Inpainter
+from project.tasks.view_synthesis.warpback.pairs import PairMaker, make_holes
 
 Sign = Literal[-1, 0, 1]
 
@@ -50,6 +50,7 @@ class PhotoData(DataModule):
     """
 
     of_root = ("val_root",)
+    sample_keys: ClassVar[tuple[str, ...]] = ("image", "disparity")
 
     image_size: PositiveInt | tuple[PositiveInt, PositiveInt] = (256, 384)  # type: ignore[assignment]
     val_root: PathLike | None = None
@@ -72,6 +73,13 @@ class PhotoData(DataModule):
     def size(self) -> maps.Size:
         size = self.image_size
         return (size, size) if isinstance(size, int) else (size[0], size[1])
+
+    @property
+    def poses(self) -> PoseSampler:
+        ranges = (*self.translation, *self.rotation)
+        if not any(ranges):
+            raise UserError("data.translation and data.rotation are all 0, so no view would differ. Raise one.")
+        return PoseSampler(ranges, (*self.translation_signs, *self.rotation_signs))
 
     def facts(self) -> dict[str, Any]:
         """What predicting needs to treat photos as training did."""
@@ -99,8 +107,6 @@ class PhotoData(DataModule):
     def read(self, root: Path, training: bool) -> None:
         if any(side % STRIDE or side < SMALLEST for side in self.size):
             raise UserError(f"data.image_size={self.image_size}: use multiples of {STRIDE}, from {SMALLEST} on.")
-        if not any((*self.translation, *self.rotation)):
-            raise UserError("data.translation and data.rotation are all 0, so no view would differ. Raise one.")
         train_folder, scored_folder = self._folders(root, training)
         if scored_folder:
             train = self._open(train_folder, training=True) if training else None
@@ -127,7 +133,7 @@ class PhotoData(DataModule):
         if self.split == "all" and not training:
             return train, root
         if not scored and self.split not in ("val", "train"):
-            raise UserError(f"data.split={self.split}, but {root} has no folder of that name.")
+            raise MissingSplit(f"data.split={self.split}, but {root} has no folder of that name.")
         if self.val_root and self.split == "val":
             scored = existing_folder(self.val_root, "data.val_root")
             if training and (scored.samefile(train) or scored.resolve().is_relative_to(photos.resolve())):
@@ -138,15 +144,14 @@ class PhotoData(DataModule):
         return StereoPairs.of(folder) if holds_stereo(folder) else self._open(folder, training=False)
 
     def _open(self, folder: Path, training: bool) -> Photos:
-        layout = Layout.of(folder)
+        poses, layout = self.poses, Layout.of(folder)
         photos = self.pack(layout.photos, self.pack_size)
         rows = np.arange(len(photos))
         rows = rows[photos.usable(rows, training, self.problems)]
         estimator = Estimator(self.estimator, self.estimator_depth, self.device)
-        prepared = map_pack(layout, photos, self.size, self.depth, self.antialias, estimator)
+        prepared = map_pack(layout, photos, self.size, depth=self.depth, antialias=self.antialias, estimator=estimator)
         rows = rows[prepared.usable(rows, training, self.problems)]
-        poses = Poses((*self.translation, *self.rotation), (*self.translation_signs, *self.rotation_signs))
-        return Photos(photos, prepared, rows, self.size, poses, self.maker(), self.antialias)
+        return Photos(photos, prepared, rows, size=self.size, poses=poses, make=self.maker(), antialias=self.antialias)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -172,6 +177,8 @@ class ViewSynthesisData(PhotoData):
     poisson: whether the inpainter's colours are merged into their surroundings, or just pasted.
     """
 
+    sample_keys = ("image", "disparity", "target", "pose")
+
     batch_size: PositiveInt = 4
     inpainter_checkpoint: PathLike | None = None
     poisson: bool = True
@@ -182,7 +189,7 @@ class ViewSynthesisData(PhotoData):
         self.pairs = PairMaker(poisson=self.poisson)
 
     def adopt(self, facts: dict[str, Any]) -> None:
-        self.pairs.planes = facts.get("planes", self.pairs.planes)
+        self.pairs.planes = facts["planes"]
 
     def maker(self) -> PairMaker:
         if self.inpainter_checkpoint and self.pairs.inpainter is None:

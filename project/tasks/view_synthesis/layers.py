@@ -42,8 +42,8 @@ def doubled(x: Tensor) -> Tensor:
 
 
 def _doubling(side: int, like: Tensor) -> Tensor:
-    places = torch.linspace(0, side - 1, 2 * side, device=like.device)[:, None]
-    return (1 - (places - torch.arange(side, device=like.device)).abs()).clamp(min=0).to(like.dtype)
+    positions = torch.linspace(0, side - 1, 2 * side, device=like.device)[:, None]
+    return (1 - (positions - torch.arange(side, device=like.device)).abs()).clamp(min=0).to(like.dtype)
 
 
 class Gated(nn.Module):

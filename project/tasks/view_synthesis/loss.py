@@ -1,25 +1,23 @@
-"""The objectives of both stages, in float32. View synthesis's terms are per image, (N,)."""
+"""The objective of view synthesis, in float32. Its terms are per image, (N,)."""
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from project.tasks.view_synthesis.inpainters import Guess, grey
 from project.tasks.view_synthesis.metrics import masked_mean, ssim_map, without_border
 from project.tasks.view_synthesis.network import Prediction
-from project.tasks.view_synthesis.render import FARTHEST, NEAREST, View, blend, render
+from project.tasks.view_synthesis.rendering.planes import FARTHEST, NEAREST, View, blend, render
 from project.tasks.view_synthesis.vgg import VGG
 
 Terms = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Weights:
-    """Of the full-size terms. Each coarser scale adds its own first five terms, unweighted."""
+class LossWeights:
+    """Weights of the full-size terms. Each coarser scale adds its own first five terms, unweighted."""
 
     l1: float = 1.0
     ssim: float = 1.0
@@ -31,15 +29,6 @@ class Weights:
     rank: float = 100.0
     assignment: float = 10.0
     imitation: float = 10.0
-
-
-@dataclass(frozen=True)
-class InpaintingWeights:
-    matching: float = 10.0
-    edge_pixel: float = 0.0
-    adversarial: float = 0.1
-    perceptual: float = 0.1
-    style: float = 250.0
 
 
 def focal_frequency(image: Tensor, truth: Tensor) -> Tensor:
@@ -69,30 +58,32 @@ def smoothness(disparity: Tensor, image: Tensor) -> Tensor:
     return down + across
 
 
-def rank(places: Tensor) -> Tensor:
+def rank(disparities: Tensor) -> Tensor:
     """Keeps the planes' disparities (N, S) in order and in range."""
-    return places.diff().relu().mean(1) + ((FARTHEST - places).relu() + (places - NEAREST).relu()).mean(1)
+    return disparities.diff().relu().mean(1) + ((FARTHEST - disparities).relu() + (disparities - NEAREST).relu()).mean(
+        1
+    )
 
 
-def assignment(masks: Tensor, places: Tensor, disparity: Tensor) -> Tensor:
+def assignment(masks: Tensor, disparities: Tensor, disparity: Tensor) -> Tensor:
     """Has each pixel belong to a plane near its own disparity."""
-    return _mean(masks * (disparity - places[..., None, None]).abs())
+    return _mean(masks * (disparity - disparities[..., None, None]).abs())
 
 
 def synthesis_loss(
-    prediction: Prediction, pair: Mapping[str, Tensor], weights: Weights, vgg: VGG | None, crop: bool = False
+    prediction: Prediction, pair: Mapping[str, Tensor], weights: LossWeights, vgg: VGG | None, crop: bool = False
 ) -> tuple[Terms, View]:
     """The weighted `loss` with its unweighted terms, and the rendered target. `crop` leaves the border out."""
     cut: Callable[[Tensor], Tensor] = without_border if crop else lambda maps: maps
     with torch.autocast(pair["source"].device.type, enabled=False):
-        (terms, view, nearness), *coarser = (
+        (terms, view, disparity_map), *coarser = (
             _at_scale(prediction, level, pair, cut) for level in range(len(prediction.scales))
         )
-        places, source, target = prediction.scales[0].disparity, cut(pair["source"]), cut(pair["target"])
-        terms["smoothness"] = smoothness(cut(nearness), source) + smoothness(cut(view.disparity), target)
-        terms["rank"] = rank(places)
-        terms["assignment"] = assignment(prediction.masks, places, pair["source_disparity"])
-        terms["imitation"] = (places - pair["imitation"]).abs().mean(1)
+        disparities, source, target = prediction.scales[0].disparity, cut(pair["source"]), cut(pair["target"])
+        terms["smoothness"] = smoothness(cut(disparity_map), source) + smoothness(cut(view.disparity), target)
+        terms["rank"] = rank(disparities)
+        terms["assignment"] = assignment(prediction.masks, disparities, pair["source_disparity"])
+        terms["imitation"] = (disparities - pair["imitation"]).abs().mean(1)
     if vgg is not None:
         terms["perceptual"] = vgg.perceptual(cut(view.image), target)
     parts = [getattr(weights, name) * term for name, term in terms.items()]
@@ -118,40 +109,6 @@ def _at_scale(
     terms["occlusion"] = torch.stack([masked_mean(error, occlusion) for error in errors.values()]).sum(0)
     terms["frequency"] = focal_frequency(image, target)
     return terms, view, source_disparity
-
-
-def inpainting_loss(
-    guess: Guess, batch: Mapping[str, Tensor], critics: nn.ModuleDict, weights: InpaintingWeights, vgg: VGG | None
-) -> Terms:
-    """Scalars. `loss` is the generators' and the critics' together: each part's gradient reaches only its own side."""
-    image, disparity, edges, hole = (batch[name] for name in ("true_image", "true_disparity", "true_edges", "hole"))
-    shade, share = grey(image), hole.mean().clamp(min=0.01)
-    real_edges, fake_edges = (torch.cat([shade, lines], 1) for lines in (edges, guess.edges))
-    edge_critic, edge_fooled, matching = _contest(critics["edge"], real_edges, fake_edges)
-    colour_critic, colour_fooled, _ = _contest(critics["colour"], image, guess.image)
-    disparity_critic, disparity_fooled, _ = _contest(critics["disparity"], disparity, guess.disparity)
-    entropy = -(torch.lerp(1 - guess.edges, guess.edges, edges) + 1e-6).log().mean()
-    terms = {
-        "edge": edge_fooled + weights.matching * matching + weights.edge_pixel * entropy,
-        "colour": F.l1_loss(guess.image, image) / share + weights.adversarial * colour_fooled,
-        "disparity": F.l1_loss(guess.disparity, disparity) / share + weights.adversarial * disparity_fooled,
-        "critics": edge_critic + colour_critic + disparity_critic,
-    }
-    if vgg is not None:
-        terms["perceptual"] = weights.perceptual * vgg.content(guess.image, image).mean()
-        terms["style"] = weights.style * vgg.style(guess.image * hole, image * hole).mean()
-    return {"loss": torch.stack(list(terms.values())).sum()} | terms
-
-
-def _contest(critic: nn.Module, real: Tensor, fake: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The critic's loss, the generator's, and the distance between the critic's features of real and fake."""
-    both, judged = critic(real, fake)
-    on_real, on_fake = both[-1].float().chunk(2)
-    distances = [
-        F.l1_loss(own.float(), layer[: len(real)].detach().float()) for own, layer in zip(judged, both, strict=True)
-    ]
-    critic_loss = (F.softplus(-on_real).mean() + F.softplus(on_fake).mean()) / 2
-    return critic_loss, F.softplus(-judged[-1].float()).mean(), torch.stack(distances).sum()
 
 
 def _mean(maps: Tensor) -> Tensor:

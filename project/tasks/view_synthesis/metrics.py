@@ -5,10 +5,12 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torchmetrics.functional.image import peak_signal_noise_ratio, structural_similarity_index_measure
 
 from project.tasks.view_synthesis.vgg import VGG
 
-_BEST = 1e-10  # a squared error, so that equal images score 100 dB and not infinity
+_MAX_PSNR = 100.0  # dB, which equal images score in place of infinity
+_SSIM_RADIUS = 5
 
 
 def without_border(maps: Tensor) -> Tensor:
@@ -28,13 +30,22 @@ def masked_score(errors: Tensor, mask: Tensor) -> Tensor:
 
 
 def psnr(image: Tensor, truth: Tensor, mask: Tensor | None = None) -> Tensor:
-    squares = (image - truth) ** 2
-    error = squares.mean((1, 2, 3)) if mask is None else masked_score(squares, mask)
-    return -10 * error.clamp(min=_BEST).log10()
+    if mask is None:
+        decibels = peak_signal_noise_ratio(image, truth, data_range=1.0, reduction="none", dim=(1, 2, 3))
+    else:  # torchmetrics takes no mask
+        decibels = -10 * masked_score((image - truth) ** 2, mask).log10()
+    return decibels.reshape(len(image)).clamp(max=_MAX_PSNR)
+
+
+def ssim(image: Tensor, truth: Tensor) -> Tensor:
+    """AdaMPI's SSIM pads with zeros where torchmetrics reflects, so the zeros are added first and cut off after."""
+    image, truth = (F.pad(part, [_SSIM_RADIUS] * 4) for part in (image, truth))
+    _, similarity = structural_similarity_index_measure(image, truth, data_range=1.0, return_full_image=True)
+    return similarity[..., _SSIM_RADIUS:-_SSIM_RADIUS, _SSIM_RADIUS:-_SSIM_RADIUS].mean((1, 2, 3))
 
 
 def ssim_map(image: Tensor, truth: Tensor) -> Tensor:
-    """SSIM at each pixel and channel, under an 11 x 11 Gaussian window with zero padding."""
+    """SSIM at each pixel and channel, under an 11 x 11 Gaussian window with zero padding. Separable, for the loss."""
     window = (-((torch.arange(11, device=image.device) - 5) ** 2) / (2 * 1.5**2)).exp()
     moments = torch.cat([image, truth, image * image + truth * truth, image * truth], 1).contiguous()
     groups = moments.shape[1]
@@ -46,13 +57,13 @@ def ssim_map(image: Tensor, truth: Tensor) -> Tensor:
 
 
 def view_scores(
-    image: Tensor, plain: Tensor, source: Tensor, target: Tensor, occlusion: Tensor, vgg: VGG | None
+    image: Tensor, *, plain: Tensor, source: Tensor, target: Tensor, occlusion: Tensor, vgg: VGG | None
 ) -> dict[str, Tensor]:
     """The scores of a rendered `image`, beside those of a `plain` warp and of the `source` left unmoved."""
     image, plain, source, target, occlusion = map(without_border, (image, plain, source, target, occlusion))
     measures: dict[str, Callable[[Tensor], Tensor]] = {
         "psnr": lambda view: psnr(view, target),
-        "ssim": lambda view: ssim_map(view, target).mean((1, 2, 3)),
+        "ssim": lambda view: ssim(view, target),
         "occlusion_psnr": lambda view: psnr(view, target, occlusion),
     }
     if vgg is not None:

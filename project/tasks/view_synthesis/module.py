@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import fields
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -15,35 +15,39 @@ from torch import Tensor, nn
 
 from project.data import pictures
 from project.data.samples import Batch
-from project.engine.arguments import Fraction
-from project.engine.backbones import create_backbone
+from project.engine.arguments import Fraction, validated
+from project.engine.backbones import BackboneSpec
+from project.engine.batch_norm import SyncBatchNorm
 from project.engine.checkpoint.weights import load_exactly
 from project.engine.scoring import Rows
 from project.engine.task import Facts, Graph, Settings, Task
+from project.engine.user_data import UserBatches
 from project.errors import SharedError, UserError, require
 from project.files import PathLike
-from project.tasks.view_synthesis import maps, results, writers
-from project.tasks.view_synthesis.camera import Motion
+from project.tasks.view_synthesis import report, user_batches
 from project.tasks.view_synthesis.convert import read_predictor
 from project.tasks.view_synthesis.data import ViewSynthesisData
-from project.tasks.view_synthesis.loss import Terms, Weights, synthesis_loss
-from project.tasks.view_synthesis.mesh import warp
-from project.tasks.view_synthesis.metrics import mean_scores, view_scores
-from project.tasks.view_synthesis.network import Predictor
-from project.tasks.view_synthesis.pairs import plainly_filled
-from project.tasks.view_synthesis.photo3d import Photo3D, sliced
+from project.tasks.view_synthesis.loss import LossWeights, Terms, synthesis_loss
+from project.tasks.view_synthesis.metrics import mean_scores, view_scores, without_border
+from project.tasks.view_synthesis.network import Predictor, create_encoder
 from project.tasks.view_synthesis.predict import (
     Detail,
-    Shot,
+    PhotoInput,
+    RGBDImage,
     Side,
     Strength,
-    Subject,
-    as_tensor,
-    destinations,
-    find_subjects,
-    read_shots,
+    find_photo_inputs,
+    make_photo3d,
+    output_paths,
+    read_rgbd,
+    with_defaults,
 )
+from project.tasks.view_synthesis.rendering import writers
+from project.tasks.view_synthesis.rendering.camera import Motion
+from project.tasks.view_synthesis.rendering.mesh import warp
+from project.tasks.view_synthesis.rendering.photo3d import Photo3D
 from project.tasks.view_synthesis.vgg import VGG, frozen_vgg
+from project.tasks.view_synthesis.warpback.pairs import background_filled
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +58,7 @@ _PAIR = ("source", "source_disparity", "target", "target_disparity", "pose", "oc
 
 class ViewSynthesis(Task):
     """backbone, backbone_args: a timm name with features at strides 2 to 32, and arguments for `timm.create_model`.
+        From Python, it may be a module that takes four channels and returns those five maps.
     planes, width: how many planes there are, and a factor on the channels of all but the backbone.
     phases: the shares of the run at which phases 2 and 3 start.
     *_weight: of the loss's terms. With a perceptual weight of 0, training needs no VGG.
@@ -64,6 +69,8 @@ class ViewSynthesis(Task):
     name = "view_synthesis"
     default_optimizer = {"name": "adam", "lr": 1e-4, "weight_decay": 4e-5, "decay_norms": True, "decay_biases": True}
     default_schedule = {"name": "step", "milestones": [0.5, 0.75]}
+    baseline = "unmoved_psnr"
+    batch_keys = ViewSynthesisData.sample_keys
     outputs = (*writers.SIZES, "")
     predict_example = "PHOTO --disparity MAP"
 
@@ -72,7 +79,7 @@ class ViewSynthesis(Task):
 
     def __init__(
         self,
-        backbone: str = "resnet18",
+        backbone: str | nn.Module = "resnet18",
         *,
         backbone_args: Settings = None,
         planes: PlaneCount = 32,
@@ -97,8 +104,32 @@ class ViewSynthesis(Task):
         super().__init__(weights, optimizer, schedule)
         if phases[0] > phases[1]:
             raise UserError(f"model.phases={list(phases)} are the starts of phases 2 and 3. Put the smaller first.")
-        self.loss_weights = Weights(*(self.hparams[f"{term.name}_weight"] for term in fields(Weights)))
-        self._announced = 0
+        self.backbone_spec = BackboneSpec(backbone, backbone_args)
+        self.planes, self.width, self.phases = planes, width, phases
+        self.lpips, self.pretrained_vgg = lpips, vgg_weights is not None
+        self.loss_weights = LossWeights(
+            l1=l1_weight,
+            ssim=ssim_weight,
+            disparity=disparity_weight,
+            occlusion=occlusion_weight,
+            frequency=frequency_weight,
+            smoothness=smoothness_weight,
+            perceptual=perceptual_weight,
+            rank=rank_weight,
+            assignment=assignment_weight,
+            imitation=imitation_weight,
+        )
+        self._logged_phase = 0
+
+    @property
+    def facts(self) -> Facts:
+        return self._facts
+
+    @facts.setter
+    def facts(self, facts: Facts) -> None:
+        # The data module makes its pairs for the facts' planes. No weight depends on their number, so this model's
+        # argument counts, whether a checkpoint's facts have another number or none.
+        self._facts = facts | {"planes": self.planes} if facts else {}
 
     @property
     def monitor(self) -> tuple[str, Literal["min", "max"]]:
@@ -107,27 +138,30 @@ class ViewSynthesis(Task):
     @property
     def phase(self) -> int:
         """1, 2 or 3, by the step alone, so that every device and a resumed run agree."""
-        return 1 + sum(self.global_step >= round(share * self.total_steps) for share in self.settings.phases)
+        return 1 + sum(self.global_step >= round(share * self.total_steps) for share in self.phases)
 
     def derive(self, data: ViewSynthesisData, inherited: Facts | None) -> Facts:
-        return data.facts() | {"planes": self.settings.planes}
+        return data.facts()
 
-    def create(self, facts: Facts, pretrained: bool = False) -> Self:
-        return super().create(facts | {"planes": self.settings.planes}, pretrained)
+    def derive_from_batches(self, batches: UserBatches, inherited: Facts | None) -> Facts:
+        return user_batches.batch_facts(batches.first, self._data_settings)
+
+    def convert_batch(self, batch: Batch) -> Batch:
+        if "target" in batch or "pose" in batch:
+            return user_batches.ready_pair(batch, self.planes)
+        settings = self._data_settings
+        return user_batches.warp_back(batch, settings, replace(settings.maker(), planes=self.planes), self.training)
+
+    @property
+    def _data_settings(self) -> ViewSynthesisData:
+        """How the user's own batches are warped: as their data module says, or else by the defaults."""
+        return self._datamodule or ViewSynthesisData()
 
     def network_suits(self, facts: Facts) -> bool:
         return True
 
     def build(self, pretrained: bool) -> Predictor:
-        own = self.settings
-        arguments: dict[str, Any] = {"in_chans": 4, "features_only": True} | (own.backbone_args or {})
-        backbone = create_backbone(own.backbone, pretrained, **arguments)
-        if (strides := backbone.feature_info.reduction()) != [2, 4, 8, 16, 32]:
-            raise UserError(
-                f"model.backbone={own.backbone} has features at strides {strides}, and the decoder needs 2, 4, 8, 16 "
-                "and 32. Choose a ResNet, RegNet, EfficientNet or MobileNet."
-            )
-        return Predictor(backbone, own.planes, own.width)
+        return Predictor(create_encoder(self.backbone_spec, pretrained), self.planes, self.width)
 
     def start_from(self, source: dict[str, Any], same_task: bool) -> None:
         """A backbone that saw only colour starts blind to disparity, and otherwise as it was."""
@@ -142,55 +176,64 @@ class ViewSynthesis(Task):
 
     def on_train_start(self) -> None:
         world = self.trainer.world_size
-        if self.data.global_batch(world) == world and max(self.data.size) <= 128:
+        synchronised = world > 1 and any(
+            isinstance(layer, SyncBatchNorm | nn.SyncBatchNorm) for layer in self.net.modules()
+        )
+        one_per_device = self._datamodule and self._datamodule.global_batch(world) == world
+        if one_per_device and not synchronised and max(self.facts["image_size"]) <= 128:
             raise SharedError("Batch norm needs two samples a device at this size. Raise data.batch_size.")
-        self._vgg(self.settings.lpips)  # a download that fails should do so now
+        self._vgg(self.lpips)  # a download that fails should do so now
 
     def frozen(self) -> Iterable[nn.Parameter]:
-        return self._resting(self.phase)
+        return self._frozen_in(self.phase)
 
-    def _resting(self, phase: int) -> list[nn.Parameter]:
-        parts: dict[int, list[nn.Module]] = {1: self.net.painters(), 2: [self.net.adjustment], 3: []}
+    def _frozen_in(self, phase: int) -> list[nn.Parameter]:
+        parts: dict[int, list[nn.Module]] = {1: self.net.appearance_modules(), 2: [self.net.adjustment], 3: []}
         return [parameter for part in parts[phase] for parameter in part.parameters()]
 
     def losses(self, batch: Batch) -> Terms:
         phase = self.phase
-        if phase != self._announced:
-            again = " Compiling its step." if self.compiles and self._announced else ""
+        if phase != self._logged_phase:
+            again = " Compiling its step." if self.compiles and self._logged_phase else ""
             log.info(f"Phase {phase} of 3, at step {self.global_step:,}: learning {_PHASES[phase]}.{again}")
-            self._announced = phase
+            self._logged_phase = phase
         self.net.adjustment.train(self.training and phase != 2)
-        pair, vgg = {name: batch[name] for name in _PAIR}, self._vgg(self.settings.perceptual_weight)
+        pair, vgg = {name: batch[name] for name in _PAIR}, self._vgg(self.loss_weights.perceptual)
         return self.fast(self._losses)(pair, phase, vgg)
 
     def _losses(self, pair: Batch, phase: int, vgg: VGG | None) -> Terms:
         prediction = self.net.predict(pair["source"], pair["source_disparity"], paint=phase > 1, adjust=phase != 2)
         terms, _ = synthesis_loss(prediction, pair, self.loss_weights, vgg)
-        if resting := self._resting(phase):
-            # DDP waits for every gradient, so the parts that rest get one of zero.
-            terms["loss"] = terms["loss"] + 0 * torch.stack([parameter.sum() for parameter in resting]).sum()
+        if frozen := self._frozen_in(phase):
+            # DDP waits for every gradient, so the frozen parts get one of zero.
+            terms["loss"] = terms["loss"] + 0 * torch.stack([parameter.sum() for parameter in frozen]).sum()
         return {name: term.mean() for name, term in terms.items()}
 
     def _vgg(self, wanted: float) -> VGG | None:
-        return frozen_vgg(self.settings.vgg_weights is not None, self.device) if wanted else None
+        return frozen_vgg(self.pretrained_vgg, self.device) if wanted else None
 
     def measure(self, batch: Batch) -> Rows:
-        parts = [self._judge(pair)[0] for pair in batch.get("pairs", [batch])]
-        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        """Metrics get the rendered and the true views (N, 3, H, W) without their border; as lists if sizes differ."""
+        scores, images = zip(*map(self._evaluate_pair, batch.get("pairs", [batch])), strict=True)
+        rows: Rows = {name: torch.cat([part[name] for part in scores]) for name in scores[0]}
+        for key, name in (("preds", "rendered"), ("target", "target")):
+            views = [view for part in images for view in without_border(part[name])]
+            rows[key] = torch.stack(views) if len({view.shape for view in views}) == 1 else views
+        return rows
 
-    def _judge(self, pair: Batch) -> tuple[Rows, dict[str, Tensor]]:
+    def _evaluate_pair(self, pair: Batch) -> tuple[Rows, dict[str, Tensor]]:
         """The scores of made pairs or of a real one, and the pictures behind them."""
         source, disparity, target, pose = (pair[name] for name in ("source", "source_disparity", "target", "pose"))
         warped, losses = warp(source, disparity, pose), {}
         if "imitation" in pair:
-            vgg = self._vgg(self.settings.perceptual_weight)
+            vgg = self._vgg(self.loss_weights.perceptual)
             terms, view = synthesis_loss(self.net.predict(source, disparity), pair, self.loss_weights, vgg, crop=True)
             image, losses = view.image, {name if name == "loss" else f"{name}_loss": terms[name] for name in terms}
         else:  # as `predict` would render it
-            shot = Shot("", pictures.from_tensor(source[0]), disparity[0, 0].cpu().numpy())
-            image = self._photo3d(shot, stretch=False).render(pose[:, :3, 3])
-        image, plain, occlusion = image.clamp(0, 1), plainly_filled(warped)[0], (~warped.known).float()
-        scores = view_scores(image, plain, source, target, occlusion, self._vgg(self.settings.lpips))
+            image = self._source_photos(pair)[0].render(pose[:, :3, 3])
+        image, plain, occlusion = image.clamp(0, 1), background_filled(warped)[0], (~warped.known).float()
+        vgg = self._vgg(self.lpips)
+        scores = view_scores(image, plain=plain, source=source, target=target, occlusion=occlusion, vgg=vgg)
         shown = {"source": source, "disparity": disparity, "rendered": image, "target": target, "plain warp": plain}
         return scores | losses, shown | {"occlusion": occlusion}
 
@@ -198,13 +241,24 @@ class ViewSynthesis(Task):
         return mean_scores(rows)
 
     def report(self, rows: Rows, folder: Path) -> None:
-        results.write_scores(rows, self.data.validation, folder)
+        report.write_scores(rows, self.data.validation, folder)
 
     def panel(self, rows: Rows) -> np.ndarray:
         """A row per pair: the input, the rendered and the true view, a plain warp, and what the source hides."""
-        batches = (self.data.fetch(self.data.validation, [index]) for index in results.shown(rows))
-        return results.panel_of(self._judge(batch.get("pairs", [batch])[0])[1] for batch in batches)
+        batches = (self.data.fetch(self.data.validation, [index]) for index in report.shown(rows))
+        return report.make_panel(self._evaluate_pair(batch.get("pairs", [batch])[0])[1] for batch in batches)
 
+    def predict_batch(self, batch: Batch) -> list[Photo3D]:
+        """A 3D photo of each image, or of each pair's source."""
+        if self.data is None:
+            return self.predict(**user_batches.predict_arguments(batch, self._data_settings), size=writers.LARGEST)
+        return [photo for pair in batch.get("pairs", [batch]) for photo in self._source_photos(pair)]
+
+    def _source_photos(self, pair: Batch) -> list[Photo3D]:
+        sources = zip(pictures.from_tensor(pair["source"]), pair["source_disparity"][:, 0].cpu().numpy(), strict=True)
+        return [self._photo3d(RGBDImage("", image, disparity), stretch=False) for image, disparity in sources]
+
+    @validated
     def predict(
         self,
         inputs: Any,
@@ -212,34 +266,32 @@ class ViewSynthesis(Task):
         disparity: Any = None,
         depth: bool = False,
         estimator: str | None = None,
-        size: int = 1280,
-        detail: float = 1.0,
+        size: Side | None = None,
+        detail: Detail = 1.0,
     ) -> list[Photo3D]:
-        """Make a 3D photo of each photo. The arguments are those of `predict_to`, and `disparity` may be arrays."""
-        return list(self._predict(find_subjects(inputs, disparity, depth), estimator, size, detail))
+        """Make a 3D photo of each photo. From Python, photos and maps may be arrays, and the default size is 1280.
+
+        disparity: the photo's map, or a folder of maps named like the photos (default: estimate them)
+        depth: the maps hold depth, which is larger where farther
+        estimator: the Hugging Face depth model (default: as in training)
+        size: the longest side of the output, up to 4096 (default: 512 to 4096, by its ending)
+        detail: a factor on the size at which the planes are found, up to 4
+        """
+        return list(self._predict(find_photo_inputs(inputs, disparity, depth), estimator, size or 1280, detail))
 
     def predict_to(
         self,
         inputs: list[str],
         output: Path,
         *,
-        disparity: Path | None = None,
-        depth: bool = False,
-        estimator: str | None = None,
-        size: Side | None = None,
-        detail: Detail = 1.0,
         motion: Motion = "swing",
         strength: Strength = 1.0,
         frames: Annotated[int, pydantic.Field(ge=2, le=3600)] = 90,
         fps: Annotated[int, pydantic.Field(ge=1, le=240)] = 30,
         format: Literal["html", "mp4", "gif", "png", "npz"] = "html",
+        **options: Any,
     ) -> None:
-        """disparity: the photo's map, or a folder of maps named like the photos (default: estimate them)
-        depth: the maps hold depth, which is larger where farther
-        estimator: the Hugging Face depth model (default: as in training)
-        size: the longest side of the output, up to 4096 (default: 512 to 4096, by its ending)
-        detail: a factor on the size at which the planes are found, up to 4
-        motion: the camera's path in a video
+        """motion: the camera's path in a video
         strength: a factor on how far the camera moves, up to 3
         frames: in a video
         fps: frames a second
@@ -248,31 +300,25 @@ class ViewSynthesis(Task):
         ending = output.suffix.lower() or f".{format}"
         if ending == ".mp4":
             require("av", "video")
-        subjects = find_subjects(inputs, disparity, depth)
-        files = destinations(subjects, output, ending)
-        for photo in self._predict(subjects, estimator, size or writers.SIZES[ending], detail):
-            writers.write(photo, files[photo.name], motion, strength, frames, fps)
+        options = with_defaults(self.predict, options)
+        photo_inputs = find_photo_inputs(inputs, options["disparity"], options["depth"])
+        files = output_paths(photo_inputs, output, ending)
+        size = options["size"] or writers.SIZES[ending]
+        for photo in self._predict(photo_inputs, options["estimator"], size, options["detail"]):
+            writers.write(photo, files[photo.name], motion=motion, strength=strength, frames=frames, fps=fps)
 
-    def _predict(self, subjects: list[Subject], estimator: str | None, size: int, detail: float) -> Iterator[Photo3D]:
-        for shot in read_shots(subjects, size, self.facts, estimator, self.device):
+    def _predict(
+        self, photo_inputs: list[PhotoInput], estimator: str | None, size: int, detail: float
+    ) -> Iterator[Photo3D]:
+        for rgbd in read_rgbd(photo_inputs, size, self.facts, estimator, self.device):
             with self.predicting():
-                photo = self._photo3d(shot, detail)
+                photo = self._photo3d(rgbd, detail)
             yield photo
 
-    def _photo3d(self, shot: Shot, detail: float = 1.0, stretch: bool = True) -> Photo3D:
+    def _photo3d(self, rgbd: RGBDImage, detail: float = 1.0, stretch: bool = True) -> Photo3D:
         """Find the planes at the area of the training images, where things have the size that the network knows."""
-        area = np.prod(self.facts["image_size"]) / np.prod(shot.image.shape[:2])
-        size = maps.shrunk_size(shot.image.shape, detail * area**0.5)
-        image = maps.resized(shot.image, size)
-        nearness = (
-            maps.prepared(shot.disparity, size) if stretch else maps.sharpened(maps.resized(shot.disparity, size))
-        )
-        if isinstance(self.net, Predictor):
-            planes = self.net(as_tensor(image, self.device), as_tensor(nearness, self.device))
-            colour, opacity, places = planes.colour[0], planes.opacity()[0], planes.disparity[0]
-        else:
-            colour, opacity, places = (part.to(self.device) for part in sliced(image, nearness, self.settings.planes))
-        return Photo3D.of(colour, opacity, places, as_tensor(shot.image, self.device)[0], shot.name)
+        scale = detail * (np.prod(self.facts["image_size"]) / np.prod(rgbd.image.shape[:2])) ** 0.5
+        return make_photo3d(self.net, rgbd, scale, stretch=stretch, planes=self.planes, device=self.device)
 
     @classmethod
     def untrained(cls) -> Self:

@@ -8,11 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from project.engine.backbones import Normalise
+from project.engine.backbones import BackboneSpec, Normalise, UserBackbone, create_backbone
+from project.errors import UserError
 from project.tasks.view_synthesis.layers import Gated, GatedBlock, Plain, Shrinking, doubled, fold, per_plane
-from project.tasks.view_synthesis.render import FARTHEST, NEAREST, Planes
+from project.tasks.view_synthesis.rendering.planes import FARTHEST, NEAREST, Planes
 
 STRIDE, SMALLEST = 32, 64  # the sides of a training image are multiples of the one, from the other on
+FEATURE_STRIDES = [2, 4, 8, 16, 32]
 SCALES = 4
 _HEADS = 4
 _CHUNK_PIXELS = 2**20  # of all planes that are decoded at once when predicting
@@ -137,17 +139,43 @@ class Decoder(nn.Module):
         return fold(torch.cat([per_plane(feature) * context, context, mask], -1))
 
 
+class PyramidBackbone(UserBackbone):
+    """The user's module as the encoder."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        features = self.example_output(SMALLEST, channels=4)
+        parts = features if isinstance(features, list | tuple) else []
+        shapes = [part.shape for part in parts if isinstance(part, Tensor)]
+        if [tuple(shape[2:]) for shape in shapes] != [(SMALLEST // stride,) * 2 for stride in FEATURE_STRIDES]:
+            raise UserError("The backbone must return a list of five maps (N, C, h, w), at strides 2, 4, 8, 16 and 32.")
+        self.channels = [shape[1] for shape in shapes]
+
+
+def create_encoder(spec: BackboneSpec, pretrained: bool) -> nn.Module:
+    if isinstance(spec.backbone, nn.Module):
+        return PyramidBackbone(spec.backbone)
+    arguments: dict[str, Any] = {"in_chans": 4, "features_only": True} | (spec.backbone_args or {})
+    backbone = create_backbone(str(spec.backbone), pretrained, **arguments)
+    if (strides := backbone.feature_info.reduction()) != FEATURE_STRIDES:
+        raise UserError(
+            f"model.backbone={spec.backbone} has features at strides {strides}, and the decoder needs 2, 4, 8, 16 "
+            "and 32. Choose a ResNet, RegNet, EfficientNet or MobileNet."
+        )
+    return backbone
+
+
 class Predictor(nn.Module):
     """`backbone` takes four channels and returns features at strides 2 to 32. `factor` scales the other parts."""
 
     def __init__(self, backbone: Any, planes: int, factor: float = 1.0) -> None:
         super().__init__()
-        widths = backbone.feature_info.channels()
+        widths = backbone.channels if isinstance(backbone, PyramidBackbone) else backbone.feature_info.channels()
         self.adjustment, self.masks = PlaneAdjustment(planes, factor), FeatureMasks(factor)
         self.normalise, self.backbone = Normalise.of(backbone), backbone
         self.neck, self.decoder = Neck(widths[-1]), Decoder(widths, factor)
 
-    def painters(self) -> list[nn.Module]:
+    def appearance_modules(self) -> list[nn.Module]:
         """The parts that give the planes their colour and density."""
         return [self.backbone, self.neck, self.decoder]
 
@@ -156,16 +184,16 @@ class Predictor(nn.Module):
         return [*features, self.neck(deepest)]
 
     def predict(self, image: Tensor, disparity: Tensor, paint: bool = True, adjust: bool = True) -> Prediction:
-        """All that training needs. Unless `paint`, the planes are grey fog; unless `adjust`, their places stay."""
+        """For training. Unless `paint`, the planes are grey fog; unless `adjust`, their disparities get no gradient."""
         rgbd = _joined(image, disparity)
         with torch.set_grad_enabled(adjust and torch.is_grad_enabled()):
-            places = self.adjustment(rgbd)
-        masks = self.masks(rgbd, places).softmax(1)
+            disparities = self.adjustment(rgbd)
+        masks = self.masks(rgbd, disparities).softmax(1)
         if not paint:
             fog = torch.full_like(masks, 0.5)
-            return Prediction([Planes(fog[:, :, None].expand(-1, -1, 3, -1, -1), fog, places)], masks)
+            return Prediction([Planes(fog[:, :, None].expand(-1, -1, 3, -1, -1), fog, disparities)], masks)
         outputs = self.decoder(self.features(image, disparity), masks, masks.cumsum(1), SCALES)
-        return Prediction([Planes(colour, density, places) for colour, density in outputs], masks)
+        return Prediction([Planes(colour, density, disparities) for colour, density in outputs], masks)
 
     def forward(self, image: Tensor, disparity: Tensor) -> Planes:
         """The full-size planes for an image of any size, a few at a time. This is for evaluation mode."""
@@ -174,13 +202,13 @@ class Predictor(nn.Module):
         image, disparity = (F.pad(part, (0, right, 0, below), mode="replicate") for part in (image, disparity))
         rgbd = _joined(image, disparity)
         chunk = max(1, _CHUNK_PIXELS // ((height + below) * (width + right)))
-        places = self.adjustment(rgbd)
-        masks = torch.cat([self.masks(rgbd, part) for part in places.split(chunk, 1)], 1).softmax(1)
+        disparities = self.adjustment(rgbd)
+        masks = torch.cat([self.masks(rgbd, part) for part in disparities.split(chunk, 1)], 1).softmax(1)
         features = self.features(image, disparity)
         parts = zip(masks.split(chunk, 1), masks.cumsum(1).split(chunk, 1), strict=True)
         outputs = [self.decoder(features, mask, through, 1)[0] for mask, through in parts]
         colour, density = (torch.cat(part, 1)[..., :height, :width] for part in zip(*outputs, strict=True))
-        return Planes(colour, density, places.clamp(FARTHEST, NEAREST))
+        return Planes(colour, density, disparities.clamp(FARTHEST, NEAREST))
 
 
 def _joined(image: Tensor, disparity: Tensor) -> Tensor:

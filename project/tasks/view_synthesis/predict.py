@@ -1,7 +1,7 @@
 """What predicting is given, for both stages: photos, each with a disparity that is read or estimated."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -11,18 +11,21 @@ import torch
 
 from project.data.inputs import Input, find_inputs, read_inputs
 from project.data.scan import scan, subfolder
+from project.engine.arguments import named_parameters, validate_arguments
 from project.errors import UserError
-from project.tasks.view_synthesis import maps
-from project.tasks.view_synthesis.estimator import Estimator
-from project.tasks.view_synthesis.photos import Layout
-from project.tasks.view_synthesis.writers import LARGEST
+from project.tasks.view_synthesis.disparity import maps
+from project.tasks.view_synthesis.disparity.estimator import Estimator
+from project.tasks.view_synthesis.network import Predictor
+from project.tasks.view_synthesis.rendering.photo3d import Photo3D, sliced
+from project.tasks.view_synthesis.rendering.writers import LARGEST
+from project.tasks.view_synthesis.samples import Layout
 
 Side = Annotated[int, pydantic.Field(ge=16, le=LARGEST)]
 Strength = Annotated[float, pydantic.Field(ge=0, le=3)]  # beyond that, a zoom would pass through the nearest plane
 Detail = Annotated[float, pydantic.Field(gt=0, le=4)]
 
 
-class Subject(NamedTuple):
+class PhotoInput(NamedTuple):
     """A photo and where its disparity comes from: a file, an array, or `None` for an estimate."""
 
     photo: Input
@@ -30,13 +33,13 @@ class Subject(NamedTuple):
     depth: bool
 
 
-class Shot(NamedTuple):
+class RGBDImage(NamedTuple):
     name: str
     image: np.ndarray  # uint8 (H, W, 3)
     disparity: np.ndarray  # of any size and scale
 
 
-def find_subjects(inputs: Any, disparity: Any, depth: bool) -> list[Subject]:
+def find_photo_inputs(inputs: Any, disparity: Any, depth: bool) -> list[PhotoInput]:
     """Pair the inputs with `disparity`: a file or array, a list of them, or a folder of files named like the photos.
 
     An input folder that is laid out for training brings its own maps.
@@ -44,9 +47,9 @@ def find_subjects(inputs: Any, disparity: Any, depth: bool) -> list[Subject]:
     if disparity is None:
         given = inputs if isinstance(inputs, list | tuple) else [inputs]
         if not given or not all(isinstance(one, str | os.PathLike) for one in given):
-            return [Subject(photo, None, depth) for photo in find_inputs(inputs)]
-        return [subject for one in given for subject in _with_own_maps(Path(one).expanduser(), depth)]
-    photos = [subject.photo for subject in find_subjects(inputs, None, depth)]
+            return [PhotoInput(photo, None, depth) for photo in find_inputs(inputs)]
+        return [photo_input for one in given for photo_input in _with_folder_maps(Path(one).expanduser(), depth)]
+    photos = [photo_input.photo for photo_input in find_photo_inputs(inputs, None, depth)]
     if isinstance(disparity, str | os.PathLike) and (folder := Path(disparity).expanduser()).is_dir():
         index = maps.MapFolder.of(folder, scan(folder, maps.MAP_ENDINGS))
         found = [_map_in(index, folder, photo) for photo in photos]
@@ -57,20 +60,20 @@ def find_subjects(inputs: Any, disparity: Any, depth: bool) -> list[Subject]:
             f"There are {len(photos)} photos and {len(found)} disparity maps. Give a folder of maps that are named "
             "like the photos."
         )
-    return [Subject(photo, one, depth) for photo, one in zip(photos, found, strict=True)]
+    return [PhotoInput(photo, one, depth) for photo, one in zip(photos, found, strict=True)]
 
 
-def _with_own_maps(source: Path, depth: bool) -> list[Subject]:
+def _with_folder_maps(source: Path, depth: bool) -> list[PhotoInput]:
     if not (source.is_dir() and subfolder(source, "disparity", "depth")):
-        return [Subject(photo, None, depth) for photo in find_inputs(source)]
+        return [PhotoInput(photo, None, depth) for photo in find_inputs(source)]
     layout = Layout.of(source)
     paths = [layout.photos.root / name for name in layout.photos]
     pairs = zip(paths, layout.map_files(), strict=True)
-    return [Subject(Input(str(path), path, True), file, depth or layout.depth) for path, file in pairs]
+    return [PhotoInput(Input(str(path), path, True), file, depth or layout.depth) for path, file in pairs]
 
 
 def _map_in(index: maps.MapFolder, folder: Path, photo: Input) -> Path:
-    """The map whose place in `folder` matches most of the photo's path."""
+    """The map whose path in `folder` matches most of the photo's path."""
     parts = Path(photo.name).parts
     for start in range(len(parts)):
         if file := index.find("/".join(parts[start:])):
@@ -78,9 +81,9 @@ def _map_in(index: maps.MapFolder, folder: Path, photo: Input) -> Path:
     raise UserError(f"{folder} has no map for {photo.name}. Add {Path(photo.name).stem}.png there.")
 
 
-def read_shots(
-    subjects: Sequence[Subject], size: int | None, facts: dict[str, Any], model: str | None, device: torch.device
-) -> Iterator[Shot]:
+def read_rgbd(
+    photo_inputs: Sequence[PhotoInput], size: int | None, facts: dict[str, Any], model: str | None, device: torch.device
+) -> Iterator[RGBDImage]:
     """Each readable photo with its disparity.
 
     `size` is its longest side at most, and `model` the estimator. Both are by default as in training.
@@ -88,8 +91,6 @@ def read_shots(
     if not facts:
         raise UserError("This model has no weights yet. Fit it, or open a checkpoint with project.load.")
     size = max(facts["image_size"]) if size is None else size
-    if not 1 <= size <= LARGEST:
-        raise UserError(f"size={size} does not fit. It should be from 1 to {LARGEST}.")
 
     def shrink(image: np.ndarray) -> np.ndarray:
         return maps.resized(image, maps.shrunk_size(image.shape, size / max(image.shape[:2])))
@@ -97,26 +98,30 @@ def read_shots(
     estimator = (
         Estimator(model, None, device) if model else Estimator(facts["estimator"], facts["estimator_depth"], device)
     )
-    by_photo = {id(subject.photo): subject for subject in subjects}
-    for photo, image in read_inputs([subject.photo for subject in subjects], shrink, facts["exif"]):
-        subject = by_photo[id(photo)]
-        yield Shot(photo.name, image, estimator(image) if subject.map is None else _read_map(subject, image))
+    by_photo = {id(photo_input.photo): photo_input for photo_input in photo_inputs}
+    for photo, image in read_inputs([photo_input.photo for photo_input in photo_inputs], shrink, facts["exif"]):
+        photo_input = by_photo[id(photo)]
+        yield RGBDImage(
+            photo.name, image, estimator(image) if photo_input.map is None else _read_map(photo_input, image)
+        )
 
 
-def _read_map(subject: Subject, image: np.ndarray) -> np.ndarray:
-    file = Path(subject.map).expanduser() if isinstance(subject.map, str | os.PathLike) else None
+def _read_map(photo_input: PhotoInput, image: np.ndarray) -> np.ndarray:
+    file = Path(photo_input.map).expanduser() if isinstance(photo_input.map, str | os.PathLike) else None
     try:
-        values = maps.read_values(file) if file else maps.one_channel(np.asarray(subject.map))
+        values = maps.read_values(file) if file else maps.one_channel(np.asarray(photo_input.map))
         maps.check_upright((len(values), values.shape[1]), (len(image), image.shape[1]))
-        return maps.to_disparity(values, subject.depth)
+        return maps.to_disparity(values, photo_input.depth)
     except (maps.MapError, OSError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise UserError(f"Cannot use {file or 'the array'} as the map of {subject.photo.name}: {reason}.") from error
+        raise UserError(
+            f"Cannot use {file or 'the array'} as the map of {photo_input.photo.name}: {reason}."
+        ) from error
 
 
-def destinations(subjects: Sequence[Subject], output: Path, ending: str) -> dict[str, Path]:
+def output_paths(photo_inputs: Sequence[PhotoInput], output: Path, ending: str) -> dict[str, Path]:
     """Each photo's output by its name. An `output` without an ending is a folder that mirrors the photos' own."""
-    names = list(dict.fromkeys(subject.photo.name for subject in subjects))
+    names = list(dict.fromkeys(photo_input.photo.name for photo_input in photo_inputs))
     if output.suffix:
         if len(names) > 1:
             raise UserError(f"There are {len(names)} photos, so --output must be a folder: {output.with_suffix('')}.")
@@ -130,10 +135,32 @@ def destinations(subjects: Sequence[Subject], output: Path, ending: str) -> dict
             name: output / f"{path if alike else path.with_suffix('')}{ending}"
             for name, path in zip(names, relative, strict=True)
         }
-    sources = {part.resolve() for s in subjects for part in (s.photo.source, s.map) if isinstance(part, Path)}
+    parts = [part for one in photo_inputs for part in (one.photo.source, one.map)]
+    sources = {Path(part).expanduser().resolve() for part in parts if isinstance(part, str | os.PathLike)}
     if clash := next((file for file in files.values() if file.resolve() in sources), None):
         raise UserError(f"{clash} is an input. Choose another --output.")
     return files
+
+
+def make_photo3d(
+    net: torch.nn.Module, rgbd: RGBDImage, scale: float, *, stretch: bool, planes: int, device: torch.device
+) -> Photo3D:
+    """Find the planes at `scale` times the photo's size. Without a predictor, they are cut by the disparity alone."""
+    size = maps.shrunk_size(rgbd.image.shape, scale)
+    image, disparity = maps.resized(rgbd.image, size), maps.resized(rgbd.disparity, size)
+    disparity = maps.sharpened(maps.normalised(disparity) if stretch else disparity)
+    if isinstance(net, Predictor):
+        found = net(as_tensor(image, device), as_tensor(disparity, device))
+        colour, opacity, disparities = found.colour[0], found.opacity()[0], found.disparity[0]
+    else:
+        colour, opacity, disparities = (part.to(device) for part in sliced(image, disparity, planes))
+    return Photo3D.of(colour, opacity, disparities, as_tensor(rgbd.image, device)[0], rgbd.name)
+
+
+def with_defaults(predict: Callable[..., Any], options: dict[str, Any]) -> dict[str, Any]:
+    """All options of `predict`, validated. `predict_to` cannot call that, as it holds only one result at a time."""
+    parameters = {name: p for name, p in named_parameters(predict).items() if p.default is not p.empty}
+    return {name: p.default for name, p in parameters.items()} | validate_arguments(parameters, options)
 
 
 def as_tensor(image: np.ndarray, device: torch.device) -> torch.Tensor:

@@ -12,8 +12,8 @@ from project.data.samples import Batch, Request, Samples
 from project.data.scan import IMAGE_ENDINGS, ending, scan
 from project.data.threads import stream_map
 from project.errors import UserError
-from project.tasks.view_synthesis import maps
-from project.tasks.view_synthesis.camera import FOCAL
+from project.tasks.view_synthesis.disparity import maps
+from project.tasks.view_synthesis.rendering.camera import FOCAL
 
 _PARTS = ("left", "right", "disparity_left")
 _LONGEST = 1024  # pixels; larger pairs are scored shrunk

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from project.engine.backbones import Normalise, create_backbone
 
-# Places of ReLUs among the layers.
+# Indices of ReLUs among the layers.
 _PERCEPTUAL = (3, 8, 15, 22)  # 1_2, 2_2, 3_3, 4_3
 _LPIPS = (*_PERCEPTUAL, 29)  # and 5_3
 _CONTENT = (1, 6, 11, 18, 25)  # 1_1 to 5_1
@@ -23,12 +23,12 @@ class VGG(nn.Module):
         super().__init__()
         self.normalise, self.layers = Normalise(), create_backbone("vgg16.tv_in1k", pretrained).features
 
-    def forward(self, images: Tensor, places: Collection[int]) -> list[Tensor]:
+    def forward(self, images: Tensor, indices: Collection[int]) -> list[Tensor]:
         x, outputs = self.normalise(images), []
-        for place, layer in enumerate(self.layers):
-            if place <= max(places):
+        for index, layer in enumerate(self.layers):
+            if index <= max(indices):
                 x = layer(x)
-            if place in places:
+            if index in indices:
                 outputs.append(x)
         return outputs
 

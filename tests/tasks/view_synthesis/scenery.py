@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from project.tasks.view_synthesis.camera import make_pose
+from project.tasks.view_synthesis.rendering.camera import make_pose
 from tests import support
 
 RED = (250, 10, 10)

@@ -9,7 +9,8 @@ from PIL import Image
 
 from project.data.samples import Request
 from project.errors import UserError
-from project.tasks.view_synthesis import InpaintingData, ViewSynthesisData, estimator, maps
+from project.tasks.view_synthesis import InpaintingData, ViewSynthesisData
+from project.tasks.view_synthesis.disparity import estimator, maps
 from tests import support
 from tests.tasks.view_synthesis.formulas import Case
 from tests.tasks.view_synthesis.scenery import box_scene, write_scenes, write_stereo

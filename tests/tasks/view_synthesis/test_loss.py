@@ -5,12 +5,13 @@ import pytest
 import torch
 
 from project.tasks.view_synthesis import loss
-from project.tasks.view_synthesis.camera import invert
-from project.tasks.view_synthesis.clusters import cluster_centres, imitation_target
-from project.tasks.view_synthesis.inpainters import Contest
+from project.tasks.view_synthesis.disparity.clusters import cluster_centres, imitation_target
+from project.tasks.view_synthesis.inpainting.loss import InpaintingWeights, inpainting_loss
+from project.tasks.view_synthesis.inpainting.network import InpaintingGAN
 from project.tasks.view_synthesis.metrics import mean_scores, psnr, ssim_map, without_border
 from project.tasks.view_synthesis.network import Prediction
-from project.tasks.view_synthesis.render import Planes
+from project.tasks.view_synthesis.rendering.camera import invert
+from project.tasks.view_synthesis.rendering.planes import Planes
 from project.tasks.view_synthesis.vgg import frozen_vgg
 from tests.tasks.view_synthesis.formulas import Case
 
@@ -90,7 +91,7 @@ def objective(name, vgg=None):
         "imitation": case.imitation_target,
     }
     prediction = Prediction(scales, case.mask_logits.softmax(1))
-    return case, pair, *loss.synthesis_loss(prediction, pair, loss.Weights(), vgg, "validation" in name)
+    return case, pair, *loss.synthesis_loss(prediction, pair, loss.LossWeights(), vgg, "validation" in name)
 
 
 @pytest.mark.parametrize("name", ["objective", "objective_validation", "objective_phase1"])
@@ -123,12 +124,12 @@ def test_perceptual_and_lpips_with_the_published_vgg():
 
 def test_one_backward_pass_keeps_generators_and_critics_apart():
     torch.manual_seed(0)
-    net = Contest(2, 1)
+    net = InpaintingGAN(2, 1)
     batch = {name: torch.rand(2, 1, 32, 32).round() for name in ("true_disparity", "edges", "hole", "true_edges")}
     batch["true_image"] = torch.rand(2, 3, 32, 32)
     guess = net.inpainter(batch["true_image"], batch["true_disparity"], batch["edges"], batch["hole"])
-    terms = loss.inpainting_loss(
-        guess, batch, net.critics, loss.InpaintingWeights(edge_pixel=1), frozen_vgg(False, torch.device("cpu"))
+    terms = inpainting_loss(
+        guess, batch, net.critics, InpaintingWeights(edge_pixel=1), frozen_vgg(False, torch.device("cpu"))
     )
     parts = dict(net.inpainter.named_children()) | {"critics": net.critics}
     owners = {name: name for name in parts} | {"perceptual": "colour", "style": "colour"}

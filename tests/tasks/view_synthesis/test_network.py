@@ -5,7 +5,7 @@ import torch.nn.functional as F
 import project
 from project.tasks.view_synthesis import Inpainting, ViewSynthesis, layers, network
 from project.tasks.view_synthesis.convert import INPAINTER_FILES
-from project.tasks.view_synthesis.inpainters import Inpainter, Kernel
+from project.tasks.view_synthesis.warpback.inpainter import ConvWeights, Inpainter
 from tests import support
 from tests.tasks.view_synthesis.formulas import (
     PUBLISHED,
@@ -114,7 +114,7 @@ def test_converting_the_published_inpainters():
 @pytest.mark.parametrize("transposed", [False, True])
 def test_power_iteration_finds_the_spectral_norm(transposed):
     torch.manual_seed(0)
-    kernel = Kernel(3, 5, 2, spectral=True, transposed=transposed)
+    kernel = ConvWeights(3, 5, 2, spectral=True, transposed=transposed)
     weight = [kernel() for _ in range(200)][-1]
     matrix = (weight.transpose(0, 1) if transposed else weight).flatten(1)
     assert torch.linalg.matrix_norm(matrix, 2).item() == pytest.approx(1, abs=1e-3)

@@ -11,8 +11,8 @@ import project
 from project.data.formats import video
 from project.errors import UserError
 from project.tasks.view_synthesis import write
-from project.tasks.view_synthesis.camera import FOCAL, camera_path
-from project.tasks.view_synthesis.writers import page
+from project.tasks.view_synthesis.rendering.camera import FOCAL, camera_path
+from project.tasks.view_synthesis.rendering.writers import page
 from tests import support
 from tests.tasks.view_synthesis.scenery import box_scene, decibels, red_centre, write_scenes
 

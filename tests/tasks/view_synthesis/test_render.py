@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from project.tasks.view_synthesis.camera import FOCAL, Poses, camera_path, invert, make_pose
-from project.tasks.view_synthesis.photo3d import Photo3D
-from project.tasks.view_synthesis.render import Planes, blend, render, transmittance
+from project.tasks.view_synthesis.rendering.camera import FOCAL, PoseSampler, camera_path, invert, make_pose
+from project.tasks.view_synthesis.rendering.photo3d import Photo3D
+from project.tasks.view_synthesis.rendering.planes import Planes, blend, render, transmittance
 from tests.tasks.view_synthesis.formulas import Case
 from tests.tasks.view_synthesis.scenery import moved
 
@@ -39,7 +39,7 @@ def test_a_circle_is_round_on_screen():
 
 
 def test_poses_keep_their_ranges_and_signs():
-    poses = Poses((0.2, 0.1, 0.4, 0, 0, 0), (0, 1, -1, 0, 0, 0)).draw(np.random.default_rng(0).random((400, 12)))
+    poses = PoseSampler((0.2, 0.1, 0.4, 0, 0, 0), (0, 1, -1, 0, 0, 0)).draw(np.random.default_rng(0).random((400, 12)))
     shares = poses[:, :3, 3] / torch.tensor([0.2, 0.1, -0.4])
     assert 0.5 <= shares.abs().min() < 0.51 and 0.99 < shares.abs().max() <= 1
     assert (shares[:, 1:] > 0).all() and 150 < (shares[:, 0] > 0).sum() < 250

@@ -16,9 +16,10 @@ from PIL import Image
 
 import project
 from project.data.formats import video
-from project.tasks.view_synthesis import ViewSynthesis, ViewSynthesisData, maps, write
-from project.tasks.view_synthesis.estimator import Estimator
-from project.tasks.view_synthesis.writers import pointer_reach
+from project.tasks.view_synthesis import ViewSynthesis, ViewSynthesisData, write
+from project.tasks.view_synthesis.disparity import maps
+from project.tasks.view_synthesis.disparity.estimator import Estimator
+from project.tasks.view_synthesis.rendering.writers import pointer_reach
 from tests import support
 from tests.tasks.view_synthesis.scenery import box_scene, decibels, red_centre
 

@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from project.tasks.view_synthesis import fill, mesh
-from project.tasks.view_synthesis.camera import FOCAL
-from project.tasks.view_synthesis.inpainters import Inpainter, canny
-from project.tasks.view_synthesis.pairs import PairMaker, make_holes, plainly_filled
 from project.tasks.view_synthesis.predict import as_tensor
+from project.tasks.view_synthesis.rendering import mesh
+from project.tasks.view_synthesis.rendering.camera import FOCAL
+from project.tasks.view_synthesis.warpback import fill
+from project.tasks.view_synthesis.warpback.inpainter import Inpainter, canny
+from project.tasks.view_synthesis.warpback.pairs import PairMaker, background_filled, make_holes
 from tests.tasks.view_synthesis.formulas import CASES, Case
 from tests.tasks.view_synthesis.scenery import box_scene, moved
 
@@ -88,7 +89,7 @@ def test_a_wall_shifts_by_its_disparity():
 def test_holes_are_filled_from_the_background(move):
     image, disparity = box()
     view = mesh.warp(image, disparity, moved(*move))
-    filled, nearness = plainly_filled(view)
+    filled, nearness = background_filled(view)
     assert 200 < (~view.intact).sum() < 700
     assert nearness[~view.intact].max() < 0.01 and filled[:, :1][~view.intact].max() < 0.3
     assert abs((nearness > 0.5).sum() - disparity.sum()) < 70  # the box keeps its size, to a pixel

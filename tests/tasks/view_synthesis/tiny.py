@@ -2,6 +2,10 @@
 
 from pathlib import Path
 
+import torch
+
+from tests.support import Habits
+
 # 5 batches an epoch, and 7 validation samples, which neither 2 nor 3 devices divide.
 _SHARED = [
     "data.demo=35",
@@ -25,3 +29,31 @@ TINY = {
 # A square map fits a photo of any shape, and spares the download of a depth model.
 _MAP = ["--disparity", str(Path(__file__).with_name("slope.pgm"))]
 PREDICT = {"view_synthesis": _MAP, "inpainting": _MAP}
+
+
+class Scenes(torch.utils.data.Dataset):
+    """A square in front of a wall, with a disparity in units of its own."""
+
+    def __len__(self):
+        return 23
+
+    def __getitem__(self, index):
+        image = torch.rand(3, 64, 64, generator=torch.Generator().manual_seed(index)) / 2
+        disparity = torch.full((64, 64), 3.0)
+        image[0, 20:44, index : index + 24], disparity[20:44, index : index + 24] = 1, 40
+        return image, disparity
+
+
+class Pyramid(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stages = torch.nn.ModuleList(torch.nn.Conv2d(width, 8, 2, 2) for width in (4, 8, 8, 8, 8))
+
+    def forward(self, x):
+        return [x := stage(x).relu() for stage in self.stages]
+
+
+HABITS = {
+    "view_synthesis": Habits(Scenes, Pyramid, {"planes": 3, "l1_weight": 2.0}, {"image_size": [96, 64]}),
+    "inpainting": Habits(Scenes, None, {"critic_rate": 0.5}, {"image_size": [96, 64]}),
+}

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from project.tasks.view_synthesis.camera import FOCAL, rays, rotate
+from project.tasks.view_synthesis.rendering.camera import FOCAL, rays, rotate
 
 _CANDIDATES = 2**22  # pixels of bounding boxes that are tested at once, which bounds the memory
 _ON_EDGE = -1e-5  # a barycentric weight that still counts as inside
@@ -48,12 +48,14 @@ def project(disparity: Tensor, pose: Tensor) -> Tensor:
     """Each vertex's column, row and z in the other view, (N, 3, H, W). Pixel centres are at whole columns and rows."""
     height, width = disparity.shape[2:]
     x, y = rays(height, width, disparity.device, 0.5)
-    nearness = disparity + 1e-4
-    moved = [part + pose[:, axis, 3, None, None, None] * nearness for axis, part in enumerate(rotate(pose, x, y, 1.0))]
+    inverse_depth = disparity + 1e-4
+    moved = [
+        part + pose[:, axis, 3, None, None, None] * inverse_depth for axis, part in enumerate(rotate(pose, x, y, 1.0))
+    ]
     # As displacements, so that an axis along which nothing moves keeps its exact whole numbers.
     column = torch.arange(width, device=x.device) + (moved[0] / moved[2] - x) * (FOCAL * width)
     row = torch.arange(height, device=x.device)[:, None] + (moved[1] / moved[2] - y) * (FOCAL * height)
-    return torch.cat([column, row, moved[2] / nearness], 1)
+    return torch.cat([column, row, moved[2] / inverse_depth], 1)
 
 
 def warp(image: Tensor, disparity: Tensor, pose: Tensor, visible: Tensor | None = None) -> Warp:
@@ -77,13 +79,13 @@ def rasterise(vertices: Tensor, attributes: Tensor) -> tuple[Tensor, Tensor]:
     if not faces.numel():
         return torch.zeros_like(attributes), torch.zeros_like(vertices[:, :1], dtype=torch.bool)
     x, y, z = (_take(part.flatten(), faces) for part in vertices.unbind(1))  # each (3 corners, triangles)
-    nearness = 1 / z
+    inverse_depth = 1 / z
 
     # A positive float's bits sort as it does, so one integer maximum finds the nearest triangle, and of ties the first.
     buffer = torch.zeros(count * area, dtype=torch.int64, device=device)
     for face, column, row in _boxes(x, y, z.amin(0) > 2e-4, height, width):
         weights = _barycentric(_take(x, face) - column, _take(y, face) - row)
-        bits = (weights * _take(nearness, face)).sum(0).view(torch.int32).long()
+        bits = (weights * _take(inverse_depth, face)).sum(0).view(torch.int32).long()
         keys = torch.where(weights.amin(0) >= _ON_EDGE, bits << 32 | (_LOW_BITS - face), 0)
         buffer.scatter_reduce_(0, face // (faces.shape[1] // count) * area + row * width + column, keys, "amax")
 
@@ -113,10 +115,10 @@ def _boxes(x: Tensor, y: Tensor, usable: Tensor, height: int, width: int) -> Ite
         stop = min(start + _CANDIDATES, total)
         share = ends.clamp(start, stop) - (ends - sizes).clamp(start, stop)
         face = torch.repeat_interleave(share, output_size=stop - start)
-        place = torch.arange(start, stop, device=x.device) - _take(ends - sizes, face)
+        offset = torch.arange(start, stop, device=x.device) - _take(ends - sizes, face)
         across = _take(columns, face)
-        down = place // across
-        yield face, _take(left, face) + place - down * across, _take(top, face) + down
+        down = offset // across
+        yield face, _take(left, face) + offset - down * across, _take(top, face) + down
 
 
 def _barycentric(x: Tensor, y: Tensor) -> Tensor:
@@ -125,7 +127,7 @@ def _barycentric(x: Tensor, y: Tensor) -> Tensor:
     return areas / areas.sum(0)
 
 
-def _take(values: Tensor, places: Tensor) -> Tensor:
-    """`values[..., places]`, by the faster `gather`."""
-    picked = values.gather(-1, places.flatten().expand(*values.shape[:-1], -1))
-    return picked.unflatten(-1, places.shape)
+def _take(values: Tensor, indices: Tensor) -> Tensor:
+    """`values[..., indices]`, by the faster `gather`."""
+    picked = values.gather(-1, indices.flatten().expand(*values.shape[:-1], -1))
+    return picked.unflatten(-1, indices.shape)

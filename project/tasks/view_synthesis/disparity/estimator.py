@@ -19,7 +19,7 @@ from project.data.threads import stream_map
 from project.engine.backbones import download_error, quiet_transformers
 from project.errors import UserError
 from project.files import atomic
-from project.tasks.view_synthesis import maps
+from project.tasks.view_synthesis.disparity import maps
 
 log = logging.getLogger(__name__)
 

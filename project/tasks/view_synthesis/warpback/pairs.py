@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from project.tasks.view_synthesis.camera import invert
-from project.tasks.view_synthesis.clusters import imitation_target
-from project.tasks.view_synthesis.fill import fill_from_background, merge
-from project.tasks.view_synthesis.inpainters import Inpainter, canny, grey
-from project.tasks.view_synthesis.mesh import Warp, visibility, warp
+from project.tasks.view_synthesis.disparity.clusters import imitation_target
+from project.tasks.view_synthesis.rendering.camera import invert
+from project.tasks.view_synthesis.rendering.mesh import Warp, visibility, warp
+from project.tasks.view_synthesis.warpback.fill import fill_from_background, merge
+from project.tasks.view_synthesis.warpback.inpainter import Inpainter, canny, grey
 
 
-def plainly_filled(view: Warp) -> tuple[Tensor, Tensor]:
+def background_filled(view: Warp) -> tuple[Tensor, Tensor]:
     """A warp's image and disparity, with its tears filled from the background."""
     return fill_from_background(view.image, view.disparity.clamp(max=1), view.intact)
 
@@ -26,9 +26,9 @@ def inpainted(view: Warp, inpainter: Inpainter, poisson: bool = True, threads: i
     image, disparity, hole = view.image * known, view.disparity.clamp(max=1) * known, (~known).float()
     given = fill_from_background(image, disparity, known) if inpainter.refine else (image, disparity)
     with _fast_precision(image.device):
-        guess = inpainter(*given, canny(grey(image), known, threads), hole)
-    image = merge(image, guess.image, hole).clamp(0, 1) if poisson else torch.where(known, image, guess.image)
-    return image, torch.where(known, disparity, guess.disparity)
+        output = inpainter(*given, canny(grey(image), known, threads), hole)
+    image = merge(image, output.image, hole).clamp(0, 1) if poisson else torch.where(known, image, output.image)
+    return image, torch.where(known, disparity, output.disparity)
 
 
 def _fast_precision(device: torch.device) -> AbstractContextManager[Any]:
@@ -65,20 +65,19 @@ class PairMaker:
         """`pose` leads from the photo to the source. The one in the result leads back."""
         there, back = warp(image, disparity, pose), invert(pose)
         if self.inpainter is None:
-            source, nearness = plainly_filled(there)
+            source, source_disparity = background_filled(there)
         else:
-            source, nearness = inpainted(there, self.inpainter.to(image.device), self.poisson, threads)
-        places = np.stack([imitation_target(one, self.planes) for one in nearness.cpu().numpy()])
-        pair = {
-            "source": source,
-            "source_disparity": nearness,
-            "target": image,
-            "target_disparity": disparity,
-            "pose": back,
-            "occlusion": (~warp(source, nearness, back).known).float(),
-            "imitation": torch.from_numpy(places).to(image.device),
-        }
-        return _one_layout(pair)
+            source, source_disparity = inpainted(there, self.inpainter.to(image.device), self.poisson, threads)
+        pair = {"source": source, "source_disparity": source_disparity, "target": image, "target_disparity": disparity}
+        return complete_pair(pair | {"pose": back}, self.planes)
+
+
+def complete_pair(pair: dict[str, Tensor], planes: int) -> dict[str, Tensor]:
+    """Add what the loss needs: where the source hides the target, and the disparities that planes are drawn to."""
+    source, disparity = pair["source"], pair["source_disparity"]
+    imitation = np.stack([imitation_target(one, planes) for one in disparity.cpu().numpy()])
+    occlusion = (~warp(source, disparity, pair["pose"]).known).float()
+    return _one_layout(pair | {"occlusion": occlusion, "imitation": torch.from_numpy(imitation).to(source.device)})
 
 
 def _one_layout(batch: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from project.tasks.view_synthesis.camera import FOCAL, invert, rays, rotate
+from project.tasks.view_synthesis.rendering.camera import FOCAL, invert, rays, rotate
 
 FARTHEST, NEAREST = 0.001, 1.0  # disparities
 _LAST_GAP = 1000.0

@@ -17,9 +17,9 @@ from tqdm import tqdm
 
 from project.data.pictures import save_image
 from project.errors import UserError, require
-from project.files import PathLike, atomic, write_text
-from project.tasks.view_synthesis.camera import FOCAL, Motion, camera_path
-from project.tasks.view_synthesis.photo3d import Photo3D
+from project.files import PathLike, atomic, write_arrays, write_text
+from project.tasks.view_synthesis.rendering.camera import FOCAL, Motion, camera_path
+from project.tasks.view_synthesis.rendering.photo3d import Photo3D
 
 LARGEST = 4096
 # The default long side of each kind of output, the usual kind first.
@@ -41,10 +41,10 @@ def write(
         eyes = photo.views([(_EYE * strength, 0, 0), (-_EYE * strength, 0, 0)])
         save_image(path, np.concatenate(list(eyes), axis=1))
     elif ending == ".npz":
-        with atomic(path) as partial, partial.open("wb") as file:
-            rgba = photo.planes.permute(0, 2, 3, 1).cpu().numpy()
-            camera = np.array([[FOCAL * width, 0, width / 2], [0, FOCAL * height, height / 2], [0, 0, 1]], np.float32)
-            np.savez_compressed(file, rgba=rgba, disparity=np.array(photo.disparities, np.float32), intrinsics=camera)
+        rgba = photo.planes.permute(0, 2, 3, 1).cpu().numpy()
+        camera = np.array([[FOCAL * width, 0, width / 2], [0, FOCAL * height, height / 2], [0, 0, 1]], np.float32)
+        arrays = {"rgba": rgba, "disparity": np.array(photo.disparities, np.float32), "intrinsics": camera}
+        write_arrays(path, arrays, compressed=True)
     elif ending in (".mp4", ".gif"):
         if ending == ".gif" and frames * height * width > _GIF_PIXELS:
             raise UserError(f"{frames} frames of {width} x {height} are too much for a GIF. Write an .mp4.")
@@ -100,8 +100,8 @@ def page(photo: Photo3D, strength: float) -> str:
             data = io.BytesIO()
             picture.crop((left - 1, top - 1, right + 1, bottom + 1)).save(data, "WEBP", quality=92, method=2)
             source = "data:image/webp;base64," + base64.b64encode(data.getvalue()).decode()
-            place = {"left": left - 1 - margin, "top": top - 1 - margin, "shift": reach * disparity}
-            layers.insert(0, place | {"source": source})
+            position = {"left": left - 1 - margin, "top": top - 1 - margin, "shift": reach * disparity}
+            layers.insert(0, position | {"source": source})
     template = Template((files(__package__) / "page.html").read_text(encoding="utf-8"))
     title = html.escape(Path(photo.name).name or "3D photo")
     return template.substitute(title=title, width=width, height=height, layers=json.dumps(layers))

@@ -11,7 +11,7 @@ from torch import Tensor
 from project.data import pictures
 from project.data.formats.tables import write_table
 from project.engine.scoring import Rows
-from project.tasks.view_synthesis.photos import Photos
+from project.tasks.view_synthesis.samples import Photos
 from project.tasks.view_synthesis.stereo import StereoPairs
 
 _SHOWN = 4
@@ -32,7 +32,7 @@ def shown(rows: Rows) -> list[int]:
     return rows["index"][torch.linspace(0, count - 1, min(_SHOWN, count)).long()].tolist()
 
 
-def panel_of(lines: Iterable[Mapping[str, Tensor]]) -> np.ndarray:
+def make_panel(lines: Iterable[Mapping[str, Tensor]]) -> np.ndarray:
     """A row for each line of pictures (1, 1 or 3, H, W), by caption."""
 
     def cell(caption: str, picture: Tensor) -> np.ndarray:

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from project.data import pictures
-from project.tasks.view_synthesis import maps
-from project.tasks.view_synthesis.camera import FOCAL, Triple
-from project.tasks.view_synthesis.clusters import disparity_centres
+from project.tasks.view_synthesis.disparity import maps
+from project.tasks.view_synthesis.disparity.clusters import disparity_centres
+from project.tasks.view_synthesis.rendering.camera import FOCAL, Triple
 
 _GPU_PIXELS, _CPU_PIXELS = 2**24, 2**19  # of the views that are rendered at once
 _RIM = 256  # near things take along a rim of this fraction of the long side, because estimated edges are not exact
@@ -32,8 +32,8 @@ class Photo3D:
         """Enlarge planes (S, 3, h, w) and (S, h, w) to `photo` (3, H, W), whose colours they take where seen."""
         planes = torch.empty((len(colour), 4, *photo.shape[1:]), dtype=torch.uint8, device=photo.device)
         reaching = torch.ones_like(photo[:1])
-        for plane, own, stopped in zip(planes, colour, opacity, strict=True):
-            rgba = F.interpolate(torch.cat([own, stopped[None]])[None], photo.shape[1:], mode="bilinear")[0]
+        for plane, rgb, alpha in zip(planes, colour, opacity, strict=True):
+            rgba = F.interpolate(torch.cat([rgb, alpha[None]])[None], photo.shape[1:], mode="bilinear")[0]
             rgba[:3].lerp_(photo, reaching)
             reaching *= 1 - rgba[3:]
             plane.copy_(rgba.mul_(255).round_())
@@ -81,18 +81,18 @@ class Photo3D:
         """The rows and columns that hold all of each plane with an empty pixel around it, or `None` if it is empty."""
 
         def span(used: Tensor) -> slice:
-            places = used.nonzero()
-            return slice(max(0, int(places[0]) - 1), min(len(used), int(places[-1]) + 2))
+            positions = used.nonzero()
+            return slice(max(0, int(positions[0]) - 1), min(len(used), int(positions[-1]) + 2))
 
         return [(span(alpha.amax(1)), span(alpha.amax(0))) if alpha.max() else None for alpha in self.planes[:, 3]]
 
 
 def _samples(side: int, span: slice, zoom: np.ndarray, shift: np.ndarray, device: torch.device) -> tuple[slice, Tensor]:
     """Along one axis: the pixels that see `span` of a plane in any view, and where they sample it, from -1 to 1."""
-    places = (zoom * (np.arange(side) - side / 2) + side * (0.5 - FOCAL * shift)).clip(0, side - 1)
-    seeing = np.flatnonzero(((places >= span.start) & (places <= span.stop - 1)).any(0))
+    positions = (zoom * (np.arange(side) - side / 2) + side * (0.5 - FOCAL * shift)).clip(0, side - 1)
+    seeing = np.flatnonzero(((positions >= span.start) & (positions <= span.stop - 1)).any(0))
     pixels = slice(seeing[0], seeing[-1] + 1) if len(seeing) else slice(0, 0)
-    scaled = (2 * (places[:, pixels] - span.start) + 1) / (span.stop - span.start) - 1
+    scaled = (2 * (positions[:, pixels] - span.start) + 1) / (span.stop - span.start) - 1
     return pixels, torch.from_numpy(scaled).to(device, torch.float32)
 
 

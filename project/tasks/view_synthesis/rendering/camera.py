@@ -33,7 +33,7 @@ def rotate(pose: Tensor, x: Tensor, y: Tensor, z: Tensor | float) -> list[Tensor
 
 
 def make_pose(axis_angle: Tensor, translation: Tensor) -> Tensor:
-    """Poses from rotation vectors (N, 3), in radians, and translations (N, 3)."""
+    """PoseSampler from rotation vectors (N, 3), in radians, and translations (N, 3)."""
     angle = axis_angle.norm(dim=1, keepdim=True)
     axis = axis_angle / (angle + 1e-7)
     identity = torch.eye(3, device=axis.device).expand(len(axis), 3, 3)
@@ -53,14 +53,14 @@ def _joined(rotation: Tensor, translation: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Poses:
+class PoseSampler:
     """Random poses. Each component is half to all of its range, with its sign: 1, -1, or 0 for either."""
 
     ranges: tuple[float, ...]  # the translation's three, then the rotation's
     signs: tuple[int, ...]
 
     def draw(self, uniform: np.ndarray) -> Tensor:
-        """Poses from draws (N, 12) in [0, 1)."""
+        """PoseSampler from draws (N, 12) in [0, 1)."""
         signs = np.where(self.signs, self.signs, np.where(uniform[:, 6:] < 0.5, -1, 1))
         components = torch.from_numpy(signs * np.array(self.ranges) * (1 + uniform[:, :6]) / 2).float()
         return make_pose(components[:, 3:], components[:, :3])

@@ -18,10 +18,10 @@ from project.data.store.packing import Item, Source
 from project.data.streams import upload
 from project.data.transforms.pipelines import Pipeline, require_rgb
 from project.errors import UserError, format_list
-from project.tasks.view_synthesis import maps
-from project.tasks.view_synthesis.camera import Poses
-from project.tasks.view_synthesis.estimator import Estimator
-from project.tasks.view_synthesis.maps import Size
+from project.tasks.view_synthesis.disparity import maps
+from project.tasks.view_synthesis.disparity.estimator import Estimator
+from project.tasks.view_synthesis.disparity.maps import Size
+from project.tasks.view_synthesis.rendering.camera import PoseSampler
 
 _LONGEST = 32  # times the other side
 
@@ -101,7 +101,7 @@ class Photos(Samples):
     maps: Pack
     rows: np.ndarray
     size: Size
-    poses: Poses
+    poses: PoseSampler
     make: Callable[[Tensor, Tensor, Tensor, int], Batch]
     antialias: bool = True
     pipeline: Pipeline | None = None

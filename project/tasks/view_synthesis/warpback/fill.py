@@ -30,9 +30,9 @@ def _along(values: Tensor, known: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     sides = [_nearest(values, known, axis, backward) for backward in (False, True)]
     found, distance = (torch.stack(part) for part in zip(*sides, strict=True))
     distance, both = distance.clamp(min=1), distance.isfinite().all(0)
-    nearness = torch.where(distance.isfinite(), found[:, :, 3:], torch.inf)
-    weights = (nearness <= nearness.amin(0) + _SAME_SURFACE) / distance
-    step = torch.where(both, (nearness[0] - nearness[1]).abs(), 0) + _SAME_SURFACE
+    disparity_map = torch.where(distance.isfinite(), found[:, :, 3:], torch.inf)
+    weights = (disparity_map <= disparity_map.amin(0) + _SAME_SURFACE) / distance
+    step = torch.where(both, (disparity_map[0] - disparity_map[1]).abs(), 0) + _SAME_SURFACE
     width = torch.where(both, distance.sum(0), 2 * distance.amin(0))
     return (weights * found).sum(0) / weights.sum(0).clamp(min=1e-20), step / width
 
@@ -40,13 +40,13 @@ def _along(values: Tensor, known: Tensor, axis: int) -> tuple[Tensor, Tensor]:
 def _nearest(values: Tensor, known: Tensor, axis: int, backward: bool) -> tuple[Tensor, Tensor]:
     """The values of the closest known pixel on one side along `axis`, and its distance: infinite if there is none."""
     side = known.shape[axis]
-    places = torch.arange(side, device=known.device).view(-1, *[1] * (3 - axis))
+    positions = torch.arange(side, device=known.device).view(-1, *[1] * (3 - axis))
     if backward:
-        closest = torch.where(known, places, side).flip(axis).cummin(axis).values.flip(axis)
+        closest = torch.where(known, positions, side).flip(axis).cummin(axis).values.flip(axis)
     else:
-        closest = torch.where(known, places, -1).cummax(axis).values
+        closest = torch.where(known, positions, -1).cummax(axis).values
     inside = closest.clamp(0, side - 1)
-    distance = torch.where(closest == inside, (closest - places).abs().float(), torch.inf)
+    distance = torch.where(closest == inside, (closest - positions).abs().float(), torch.inf)
     return values.gather(axis, inside.expand_as(values)), distance
 
 

@@ -1,6 +1,5 @@
-"""The networks that fill holes, after EdgeConnect (Nazeri et al., 2019), and the critics that train them."""
+"""The networks that fill holes, after EdgeConnect (Nazeri et al., 2019)."""
 
-import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +25,7 @@ def canny(shade: Tensor, known: Tensor, threads: int = 1) -> Tensor:
     return torch.from_numpy(np.stack(start_map(trace, pairs, threads)()))[:, None].to(shade)
 
 
-class Kernel(nn.Module):
+class ConvWeights(nn.Module):
     """A convolution's weights, divided by their spectral norm if `spectral`. Transposed ones are (in, out, k, k)."""
 
     u: Tensor
@@ -67,14 +66,16 @@ class Generator(nn.Module):
     def __init__(self, inputs: int, outputs: int, width: int, blocks: int, spectral: bool = False) -> None:
         super().__init__()
         steps = [(width, 2 * width), (2 * width, 4 * width)]
-        self.first = Kernel(inputs, width, 7, spectral)
-        self.down = nn.ModuleList(Kernel(narrow, wide, 4, spectral) for narrow, wide in steps)
+        self.first = ConvWeights(inputs, width, 7, spectral)
+        self.down = nn.ModuleList(ConvWeights(narrow, wide, 4, spectral) for narrow, wide in steps)
         self.dilated, self.plain = (
-            nn.ModuleList(Kernel(4 * width, 4 * width, 3, spectral, not spectral) for _ in range(blocks))
+            nn.ModuleList(ConvWeights(4 * width, 4 * width, 3, spectral, not spectral) for _ in range(blocks))
             for _ in range(2)
         )
-        self.up = nn.ModuleList(Kernel(wide, narrow, 4, spectral, transposed=True) for narrow, wide in reversed(steps))
-        self.last = Kernel(width, outputs, 7, spectral=False)
+        self.up = nn.ModuleList(
+            ConvWeights(wide, narrow, 4, spectral, transposed=True) for narrow, wide in reversed(steps)
+        )
+        self.last = ConvWeights(width, outputs, 7, spectral=False)
 
     def forward(self, x: Tensor) -> Tensor:
         x = _normed(_reflected(x.contiguous(memory_format=torch.channels_last), self.first)).relu()
@@ -99,7 +100,7 @@ def _normed(x: Tensor) -> Tensor:
     return F.group_norm(x.float(), x.shape[1]).to(x.dtype)
 
 
-class Guess(NamedTuple):
+class InpainterOutput(NamedTuple):
     """The generators' output over the whole image, in 0..1."""
 
     image: Tensor
@@ -122,7 +123,7 @@ class Inpainter(nn.Module):
         for generator in (self.colour, self.disparity) if refine else ():
             nn.init.zeros_(generator.last.weight)
 
-    def forward(self, image: Tensor, disparity: Tensor, edges: Tensor, hole: Tensor) -> Guess:
+    def forward(self, image: Tensor, disparity: Tensor, edges: Tensor, hole: Tensor) -> InpainterOutput:
         """Takes maps (N, C, H, W) of any size. `hole` is 1 where they are unknown, and `edges` is from `canny`."""
         height, width = image.shape[2:]
         below, right = (max(12 - side, -side % 4) for side in (height, width))
@@ -131,43 +132,9 @@ class Inpainter(nn.Module):
         edges = self.edge(torch.cat([grey(image) * (1 - hole), edges * (1 - hole), hole], 1)).sigmoid()
         image = self._paint(self.colour, image, edges.detach(), hole)
         disparity = self._paint(self.disparity, disparity, edges.detach(), hole)
-        return Guess(*(part[..., :height, :width] for part in (image, disparity, edges)))
+        return InpainterOutput(*(part[..., :height, :width] for part in (image, disparity, edges)))
 
     def _paint(self, generator: Generator, given: Tensor, edges: Tensor, hole: Tensor) -> Tensor:
         if self.refine:
             return (given + hole * generator(torch.cat([given + hole, edges], 1)).tanh()).clamp(0, 1)
         return (generator(torch.cat([given * (1 - hole) + hole, edges], 1)).tanh() + 1) / 2
-
-
-class Critic(nn.Module):
-    """A patch discriminator. Its last layer gives logits."""
-
-    def __init__(self, inputs: int, width: int) -> None:
-        super().__init__()
-        widths = [inputs, width, 2 * width, 4 * width, 8 * width, 1]
-        self.kernels = nn.ModuleList(Kernel(*pair, 4, spectral=True, bias=False) for pair in itertools.pairwise(widths))
-
-    def forward(self, real: Tensor, fake: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """Each layer's output, twice: for real and fake joined, with gradients that reach only the critic, and for
-        fake, with gradients that reach only its maker. So one backward pass serves both sides of the game.
-        """
-        weights = [kernel() for kernel in self.kernels]
-        both = self._layers(torch.cat([real, fake.detach()]), weights)
-        return both, self._layers(fake, [weight.detach() for weight in weights])
-
-    @staticmethod
-    def _layers(x: Tensor, weights: list[Tensor]) -> list[Tensor]:
-        outputs = [x.contiguous(memory_format=torch.channels_last)]
-        for weight, stride in zip(weights[:-1], (2, 2, 2, 1), strict=True):
-            outputs.append(F.leaky_relu(F.conv2d(outputs[-1], weight, None, stride, 1), 0.2))
-        return [*outputs[1:], F.conv2d(outputs[-1], weights[-1], None, 1, 1)]
-
-
-class Contest(nn.Module):
-    """An inpainter with a critic for each of its generators."""
-
-    def __init__(self, width: int, blocks: int, refine: bool = False) -> None:
-        super().__init__()
-        self.inpainter = Inpainter(width, blocks, refine)
-        inputs = {"edge": 2, "colour": 3, "disparity": 1}
-        self.critics = nn.ModuleDict({name: Critic(count, width) for name, count in inputs.items()})

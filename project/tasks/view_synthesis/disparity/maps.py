@@ -98,8 +98,8 @@ def to_disparity(values: np.ndarray, depth: bool = False) -> np.ndarray:
 
 def check_upright(shape: Size, photo: Size) -> None:
     """A map may have any size, but one with the photo's sides exchanged was made before the photo was turned."""
-    own, wanted = np.log(shape[1] / shape[0]), np.log(photo[1] / photo[0])
-    if abs(own + wanted) < 0.05 < abs(own - wanted) / 2:
+    aspect, wanted = np.log(shape[1] / shape[0]), np.log(photo[1] / photo[0])
+    if abs(aspect + wanted) < 0.05 < abs(aspect - wanted) / 2:
         raise MapError(f"{shape[1]} x {shape[0]}, but its photo is {photo[1]} x {photo[0]} when upright; turn the map")
 
 

@@ -1,0 +1,1 @@
+"""Reading, estimating and clustering disparity maps."""

@@ -1,0 +1,1 @@
+"""Making training samples out of single photos, by warping them and filling the holes."""
