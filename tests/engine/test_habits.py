@@ -262,7 +262,7 @@ def test_finetuning_freezes_and_thaws(task):
 
     def first_layer(module):
         trained = module.net.backbone if hasattr(module.net, "backbone") else module.net
-        return next(layer for layer in trained.modules() if isinstance(layer, torch.nn.Conv2d))
+        return next(layer for layer in trained.modules() if getattr(layer, "weight", torch.empty(0)).ndim == 4)
 
     class Thaw(BaseFinetuning):
         def freeze_before_training(self, module):
