@@ -15,6 +15,7 @@ import torch
 
 from project.data.decode import Kind, decode
 from project.data.scan import Listing
+from project.data.store.decoded import DecodedCache
 from project.data.store.packing import BLOB, INDEX, Place, Source, build_pack
 from project.data.threads import start_map
 from project.errors import UserError, format_list
@@ -46,11 +47,7 @@ class Pack:
         self.height = np.where(turned, self._column("width"), self._column("height"))
         self.width = np.where(turned, self._column("height"), self._column("width"))
         self.starts = np.concatenate([[0], np.cumsum(3 * self.height.astype(np.int64) * self.width)])
-        self._decoded: np.ndarray | None = None
-        if 0 < self.starts[-1] <= memory:
-            # Anonymous maps take memory only as they fill, and forked workers share them.
-            self._decoded = np.frombuffer(mmap.mmap(-1, int(self.starts[-1])), np.uint8)
-            self._done = np.frombuffer(mmap.mmap(-1, len(self)), np.uint8)
+        self._decoded = DecodedCache(self.starts) if 0 < self.starts[-1] <= memory else None
 
     @classmethod
     def of(
@@ -110,18 +107,14 @@ class Pack:
     def image(self, row: int) -> np.ndarray:
         """Upright uint8 RGB pixels, (H, W, 3). They may be the kept ones: do not write to them."""
         if self._decoded is None:
-            return decode(self.encoded(row), self.kind[row], self.orientation[row])
-        pixels = self._decoded[self.starts[row] : self.starts[row + 1]].reshape(self.height[row], self.width[row], 3)
-        if not self._done[row]:
-            pixels[:] = decode(self.encoded(row), self.kind[row], self.orientation[row])
-            self._done[row] = 1
-        return pixels
+            return self._decode(row)
+        return self._decoded.get(row, self.height[row], self.width[row], self._decode)
 
     def decode_all(self, threads: int) -> np.ndarray:
         """The pixels of a `kept` pack, flat, with row `i` from `starts[i]` on."""
         assert self._decoded is not None
         start_map(self.image, np.flatnonzero(self.kind != Kind.UNREADABLE).tolist(), threads)()
-        return self._decoded
+        return self._decoded.pixels
 
     def usable(self, rows: np.ndarray, training: bool, problems: dict[str, str]) -> np.ndarray:
         """Return which of `rows` can be read, and record the damaged ones in `problems`, by path.
@@ -151,6 +144,9 @@ class Pack:
             problems.update({path: f"skipped: {problem}" for path, problem in unreadable.items()})
             log.warning("Skipping %d unreadable training files: %s", len(unreadable), named)
         return self.kind[rows] != Kind.UNREADABLE
+
+    def _decode(self, row: int) -> np.ndarray:
+        return decode(self.encoded(row), self.kind[row], self.orientation[row])
 
     def _column(self, name: str) -> np.ndarray:
         return self._index[name].to_numpy()
