@@ -8,10 +8,10 @@ import torch
 
 from project.engine.checkpoint.weights import Tensors, strip_prefix
 from project.errors import UserError
-from project.tasks.grounding.anchors import PUBLISHED
-from project.tasks.grounding.darknet import YOLOv3
-from project.tasks.grounding.pickles import read_pickle
-from project.tasks.grounding.text import describe_transformer
+from project.tasks.grounding.annotations.pickles import read_pickle
+from project.tasks.grounding.network.anchors import PUBLISHED
+from project.tasks.grounding.network.darknet import YOLOv3
+from project.tasks.grounding.network.text import describe_transformer
 from project.tasks.grounding.words import SPECIAL
 
 # What every published run used, and none of the files records.

@@ -19,13 +19,13 @@ from project.data.store.pack import MOST_UNREADABLE, Pack
 from project.data.store.packing import Source
 from project.engine.arguments import Fraction
 from project.engine.datamodule import DataModule
-from project.errors import UserError, format_list
+from project.errors import MissingSplit, UserError, format_list
 from project.files import PathLike, write_json_lines
-from project.tasks.grounding.anchors import STRIDES
-from project.tasks.grounding.annotations import BoxFormat, Expression, find_table, read_annotations
-from project.tasks.grounding.boxes import Form, check_convention, corners, faults
-from project.tasks.grounding.published import Dataset, Published
-from project.tasks.grounding.views import Augmented, ByImage, Resized, Split
+from project.tasks.grounding.annotations.boxes import BoxConvention, check_convention, corners, faults
+from project.tasks.grounding.annotations.published import DatasetName, Published
+from project.tasks.grounding.annotations.tables import BoxFormat, Expression, find_table, read_annotations
+from project.tasks.grounding.network.anchors import is_input_size
+from project.tasks.grounding.samples import ResizedImages, Split, TrainingSamples, ValidationSamples
 from project.tasks.grounding.words import Tokeniser, mirrored
 
 log = logging.getLogger(__name__)
@@ -52,10 +52,11 @@ class GroundingData(DataModule):
     """
 
     of_root = ("file", "image_folder")
+    sample_keys = ("image", "phrase", "box")
 
     batch_size: PositiveInt = 64
     image_size: PositiveInt = 256
-    dataset: Dataset | None = None
+    dataset: DatasetName | None = None
     split_by: str | None = None
     file: PathLike | None = None
     image_folder: PathLike | None = None
@@ -72,12 +73,15 @@ class GroundingData(DataModule):
     train_fill: tuple[Level, Level, Level] | None = None
     whole_pixels: bool = False
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not is_input_size(self.image_size):
+            raise UserError(f"data.image_size={self.image_size} does not fit. It should be a multiple of 32, from 64.")
+
     def demo_root(self, count: int) -> Path:
         return demo_folder("phrases", count, lambda folder: write_scenes(folder, count))
 
     def read(self, root: Path, training: bool) -> None:
-        if self.image_size % STRIDES[0] or self.image_size < 2 * STRIDES[0]:
-            raise UserError(f"data.image_size={self.image_size} does not fit. It should be a multiple of 32, from 64.")
         train, scored = self._published(root, training) if self.dataset else self._table(root, training)
         train, scored = train and self._usable(train, True), scored and self._usable(scored, False)
         for name, split in {"train": train, self.split: scored}.items():
@@ -85,11 +89,13 @@ class GroundingData(DataModule):
                 log.info("%s: %s expressions on %s images.", name, f"{len(split):,}", f"{len(set(split.rows)):,}")
         if train and scored and self.split not in ("train", "all"):
             self._report_shared(train, scored)
-        self.validation = ByImage(scored, self.fill) if scored else None
+        self.validation = ValidationSamples(scored, self.fill) if scored else None
         if train:
             flip = 0.5 * any(mirrored(text) != text for text in train.phrases) if self.flip is None else self.flip
             fill = self.train_fill or self.fill
-            self.training = Augmented(train, fill, flip, self.warp, self.jitter, self.lighting, self.augment)
+            self.training = TrainingSamples(
+                train, fill, flip=flip, warp=self.warp, jitter=self.jitter, lighting=self.lighting, steps=self.augment
+            )
 
     def adopt(self, facts: dict[str, Any]) -> None:
         if self.image_size != facts["image_size"]:
@@ -99,8 +105,8 @@ class GroundingData(DataModule):
             )
         tokeniser = Tokeniser(facts["text"])
         for samples in filter(None, (self.training, self.validation)):
-            for phrase, place in zip(samples.split.phrases, samples.split.places, strict=True):
-                tokeniser.check(phrase, place)
+            for phrase, location in zip(samples.split.phrases, samples.split.locations, strict=True):
+                tokeniser.check(phrase, location)
         if self.training:
             self.training.tokeniser = tokeniser
 
@@ -142,7 +148,7 @@ class GroundingData(DataModule):
         train, scored = self._parts(path, np.array([entry.split.lower() for entry in expressions], object), whole.rows)
         if training and not train.any():
             raise UserError(f"{path} has no rows whose {self.split_column} is train. Add some, or drop that column.")
-        return whole.only(train) if training else None, whole.only(scored)
+        return whole.select(train) if training else None, whole.select(scored)
 
     def _parts(self, path: Path, labels: np.ndarray, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Which rows are trained on, and which are scored."""
@@ -159,7 +165,7 @@ class GroundingData(DataModule):
         scored = {"train": train, "val": val, "all": np.ones_like(train)}.get(name, labels == name)
         if name not in ("train", "val") and not scored.any():
             present = format_list(filter(None, counts), 10) or "no split column"
-            raise UserError(f"data.split={self.split}, but {path} has {present}. Choose one, or all for every row.")
+            raise MissingSplit(f"data.split={self.split}, but {path} has {present}. Choose one, or all for every row.")
         if unused := Counter(labels[~(train | val | scored)]):
             log.info(
                 "Rows of other splits are left alone: %s", format_list(f"{n:,} {label}" for label, n in unused.items())
@@ -172,36 +178,36 @@ class GroundingData(DataModule):
     def _folder(self, root: Path) -> Path:
         return existing_folder(root / Path(self.image_folder or "").expanduser(), "data.image_folder")
 
-    def _open(self, expressions: list[Expression], form: Form, source: Source) -> Split:
+    def _open(self, expressions: list[Expression], form: BoxConvention, source: Source) -> Split:
         # Only a user's pipeline needs the full-size pixels again, so otherwise the memory goes to the resized ones.
         pack = Pack.of(source, exif=self.exif) if self.augment is None else self.pack(source)
-        images = Resized(pack, self.image_size, self.whole_pixels, self.memory)
+        images = ResizedImages(pack, self.image_size, self.whole_pixels, self.memory)
         self.memory -= images.bytes
-        names, phrases, numbers, places, _ = zip(*expressions, strict=True)
+        names, phrases, numbers, locations, _ = zip(*expressions, strict=True)
         rows = {name: row for row, name in enumerate(dict.fromkeys(names))}
         boxes = corners(np.array(numbers, np.float64), form, self.whole_pixels)
         owners = np.array([rows[name] for name in names])
-        return Split(images, owners, np.array(phrases, object), boxes, np.array(places, object))
+        return Split(images, owners, np.array(phrases, object), boxes, np.array(locations, object))
 
     def _usable(self, split: Split, training: bool) -> Split:
         """Training does without a few faulty boxes. In a scored split one is an error, unless it is published."""
-        split = split.only(split.images.pack.usable(split.rows, training, self.problems))
+        split = split.select(split.images.pack.usable(split.rows, training, self.problems))
         sides = _sides(split)
         found = faults(split.boxes, sides)
         wrong = {}
         for row in np.flatnonzero(found):
             image = "" if found[row] == "empty" else " of {} x {}".format(*sides[row])
-            wrong[split.places[row]] = f"the box {split.boxes[row].round(1).tolist()} is {found[row]}{image}"
+            wrong[split.locations[row]] = f"the box {split.boxes[row].round(1).tolist()} is {found[row]}{image}"
         split.boxes = split.boxes.clip(0, np.tile(sides, 2))
         if not wrong:
             return split
-        named = format_list((f"{place} ({fault})" for place, fault in wrong.items()), 3)
+        named = format_list((f"{location} ({fault})" for location, fault in wrong.items()), 3)
         if len(wrong) > MOST_UNREADABLE * len(split) or not (training or self.dataset):
             raise UserError(f"{len(wrong):,} boxes cannot be right, shown as xyxy: {named}. Correct or remove them.")
         fate = "skipped" if training else "scored as it is"
-        self.problems.update({place: f"{fate}: {fault}" for place, fault in wrong.items()})
+        self.problems.update({location: f"{fate}: {fault}" for location, fault in wrong.items()})
         log.warning("%d boxes cannot be right, and each is %s: %s", len(wrong), fate, named)
-        return split.only(found == "") if training else split
+        return split.select(found == "") if training else split
 
     def _report_shared(self, train: Split, scored: Split) -> None:
         if shared := sorted(train.names() & scored.names()):

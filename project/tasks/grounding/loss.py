@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from project.tasks.grounding.anchors import Anchors, offsets
+from project.tasks.grounding.network.anchors import Anchors, offsets
 
 
 def grounding_loss(

@@ -18,10 +18,10 @@ from project.data.streams import upload
 from project.data.threads import in_chunks
 from project.errors import UserError, format_list
 from project.files import PathLike
-from project.tasks.grounding.annotations import TABLE_ENDINGS, image_and_phrase, read_rows
+from project.tasks.grounding.annotations.tables import TABLE_ENDINGS, image_and_phrase, read_rows
 from project.tasks.grounding.drawing import COLOURS, outlined
-from project.tasks.grounding.letterbox import Letterbox
-from project.tasks.grounding.network import LBYLNet
+from project.tasks.grounding.network.lbyl import LBYLNet
+from project.tasks.grounding.transforms.letterbox import Letterbox
 from project.tasks.grounding.words import Tokeniser, split_words, tidy
 
 log = logging.getLogger(__name__)
@@ -51,8 +51,8 @@ class Match(NamedTuple):
         return {key: value for key, value in self._asdict().items() if with_others or key != "others"}
 
 
-class Question(NamedTuple):
-    """An image, and its phrases by their place in the output."""
+class Query(NamedTuple):
+    """An image, and its phrases by their position in the output."""
 
     entry: Input
     phrases: dict[int, str]
@@ -63,38 +63,42 @@ def locate(
     tokeniser: Tokeniser,
     images: torch.Tensor,
     phrases: Sequence[Sequence[str]],
-    at_once: int,
+    batch_size: int,
     count: int = 1,
 ) -> list[np.ndarray]:
     """Per image, (its phrases, count, 5): the likeliest xyxy boxes in input pixels, each with its probability.
 
-    Each image and each distinct phrase is encoded once, and `at_once` pairs are answered at a time.
+    Each image and each distinct phrase is encoded once, and `batch_size` pairs are scored at a time.
     """
-    distinct = {phrase: place for place, phrase in enumerate(dict.fromkeys(itertools.chain(*phrases)))}
-    sentences = torch.cat([net.text(upload(tokeniser(part), images.device)) for part in in_chunks(distinct, at_once)])
-    levels, found = net.see(images), []
-    for pairs in in_chunks(((image, distinct[text]) for image, own in enumerate(phrases) for text in own), at_once):
+    distinct = {phrase: index for index, phrase in enumerate(dict.fromkeys(itertools.chain(*phrases)))}
+    sentences = torch.cat(
+        [net.text(upload(tokeniser(part), images.device)) for part in in_chunks(distinct, batch_size)]
+    )
+    levels, found = net.encode_image(images), []
+    for pairs in in_chunks(
+        ((image, distinct[text]) for image, texts in enumerate(phrases) for text in texts), batch_size
+    ):
         repeats = pairs[-1:] * (-len(pairs) % _CUDA_STEP if images.is_cuda and len(pairs) > 1 else 0)
         image, phrase = upload(torch.tensor(pairs + repeats), images.device).T
-        boxes, scores = net.anchors.decode(net.answer([maps[image] for maps in levels], sentences[phrase]), count)
+        boxes, scores = net.anchors.decode(
+            net.score_candidates([maps[image] for maps in levels], sentences[phrase]), count
+        )
         found.append(torch.cat([boxes, scores[..., None]], 2)[: len(pairs)])
-    return np.split(torch.cat(found).cpu().double().numpy(), np.cumsum([len(own) for own in phrases])[:-1])
+    return np.split(torch.cat(found).cpu().double().numpy(), np.cumsum([len(texts) for texts in phrases])[:-1])
 
 
-def read_questions(
-    inputs: Any, phrases: Sequence[str], columns: dict[str, str], tokeniser: Tokeniser
-) -> list[Question]:
+def read_queries(inputs: Any, phrases: Sequence[str], columns: dict[str, str], tokeniser: Tokeniser) -> list[Query]:
     """Pair each image with all `phrases`, and each row of a table with its own."""
     phrases = [tidy(phrase) for phrase in phrases]
     for phrase in phrases:
         if not split_words(phrase):
             raise UserError(f"--phrase {phrase!r} is empty: it has no word. Say what to find, as in 'the left dog'.")
         tokeniser.check(phrase, "--phrase")
-    questions: dict[str, Question] = {}
-    places = itertools.count()
+    queries: dict[str, Query] = {}
+    positions = itertools.count()
 
     def ask(entry: Input, phrase: str) -> None:
-        questions.setdefault(entry.name, Question(entry, {})).phrases[next(places)] = phrase
+        queries.setdefault(entry.name, Query(entry, {})).phrases[next(positions)] = phrase
 
     entries = find_inputs(inputs)
     tables = [entry for entry in entries if ending(entry.name) in TABLE_ENDINGS]
@@ -109,25 +113,28 @@ def read_questions(
             for phrase in phrases:
                 ask(entry, phrase)
             continue
-        for place, row in read_rows(entry.source, columns):
-            name, phrase = image_and_phrase(row, place)
-            tokeniser.check(phrase, place)
+        for location, row in read_rows(entry.source, columns):
+            name, phrase = image_and_phrase(row, location)
+            tokeniser.check(phrase, location)
             if not os.path.isfile(path := entry.source.parent / name):
-                raise UserError(f"{place}: {path} does not exist. Give image paths starting from the table's folder.")
+                raise UserError(
+                    f"{location}: {path} does not exist. Give image paths starting from the table's folder."
+                )
             ask(Input(str(path), path), phrase)
-    asked = {phrase for question in questions.values() for phrase in question.phrases.values()}
+    asked = {phrase for query in queries.values() for phrase in query.phrases.values()}
     if unknown := sorted({word for phrase in asked for word in tokeniser.unknown(phrase)}):
         log.warning(
             "No training phrase had these words, so they tell the model nothing: %s", format_list(map(repr, unknown))
         )
-    return list(questions.values())
+    return list(queries.values())
 
 
 def ground(
     net: LBYLNet,
     tokeniser: Tokeniser,
     facts: dict[str, Any],
-    questions: list[Question],
+    queries: list[Query],
+    *,
     top_k: int,
     draw: PathLike | None,
     batch_size: int,
@@ -137,24 +144,24 @@ def ground(
         shown = None if draw is None else pictures.fitted(image, int(np.clip(max(image.shape), *_DRAWN_SIDES)))
         return letterbox, letterbox.pad(letterbox.resize(image), facts["fill"]), shown
 
-    asked = {question.entry.name: question.phrases for question in questions}
+    asked = {query.entry.name: query.phrases for query in queries}
     files = dict(zip(asked, _picture_names(list(asked)), strict=True))
-    prepared = read_inputs([question.entry for question in questions], prepare, facts["exif"])
+    prepared = read_inputs([query.entry for query in queries], prepare, facts["exif"])
     count, matches = 1 if top_k == 1 else _CANDIDATES_PER_BOX * top_k, {}
     views = (((entry, letterbox, shown), view) for entry, (letterbox, view, shown) in prepared)
     for tags, images in in_batches(views, batch_size, net.normalise.mean.device):
         phrases = [list(asked[entry.name].values()) for entry, _, _ in tags]
         found = locate(net, tokeniser, images, phrases, batch_size, count)
-        for (entry, letterbox, shown), answers in zip(tags, found, strict=True):
-            own = {
-                place: Match.of(entry.name, phrase, _distinct(answer, letterbox, top_k))
-                for (place, phrase), answer in zip(asked[entry.name].items(), answers, strict=True)
+        for (entry, letterbox, shown), per_phrase in zip(tags, found, strict=True):
+            image_matches = {
+                position: Match.of(entry.name, phrase, _distinct(candidates, letterbox, top_k))
+                for (position, phrase), candidates in zip(asked[entry.name].items(), per_phrase, strict=True)
             }
-            matches.update(own)
+            matches.update(image_matches)
             if draw is not None and shown is not None:
-                picture = _drawn(shown, list(own.values()), shown.shape[1] / letterbox.width)
+                picture = _drawn(shown, list(image_matches.values()), shown.shape[1] / letterbox.width)
                 pictures.save_image(Path(draw).expanduser() / files[entry.name], picture)
-    return [matches[place] for place in sorted(matches)]
+    return [matches[position] for position in sorted(matches)]
 
 
 def _distinct(found: np.ndarray, letterbox: Letterbox, top_k: int) -> np.ndarray:

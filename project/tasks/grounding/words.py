@@ -10,7 +10,7 @@ import torch
 
 from project.errors import UserError, require
 
-MOST_TOKENS = 128
+MAX_TOKENS = 128
 PADDING = -1
 SPECIAL = ("<pad>", "<go>", "<eos>", "<unk>")
 _END, _UNKNOWN = 2, 3
@@ -50,7 +50,7 @@ class Tokeniser:
     def __init__(self, text: dict[str, Any]) -> None:
         self.words = {word: number for number, word in enumerate(text.get("vocabulary", ()))}
         self.pieces = None if self.words else require("tokenizers", "text").Tokenizer.from_str(text["tokenizer"])
-        self.limit = text.get("most_tokens", MOST_TOKENS)
+        self.limit = text.get("most_tokens", MAX_TOKENS)
         if self.pieces:
             self.pieces.no_padding()
             self.pieces.no_truncation()
@@ -63,12 +63,12 @@ class Tokeniser:
     def unknown(self, phrase: str) -> list[str]:
         return [] if self.pieces else [word for word in split_words(phrase) if word not in self.words]
 
-    def check(self, phrase: str, place: str) -> None:
-        """Refuse a phrase that is too long. `place` says where it stands."""
+    def check(self, phrase: str, location: str) -> None:
+        """Refuse a phrase that is too long. `location` says where it stands."""
         # No token is shorter than a byte, so that most phrases need not be tokenised for this.
         if len(phrase.encode()) + 4 > self.limit and (count := len(self.ids(phrase))) > self.limit:
             raise UserError(
-                f"{place}: the phrase {phrase[:40]!r}... has {count:,} tokens, and the limit is {self.limit}. "
+                f"{location}: the phrase {phrase[:40]!r}... has {count:,} tokens, and the limit is {self.limit}. "
                 "Shorten it."
             )
 

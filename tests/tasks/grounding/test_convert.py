@@ -9,7 +9,7 @@ import torch
 
 import project
 from project.errors import UserError
-from project.tasks.grounding.darknet import YOLOv3, load_darknet
+from project.tasks.grounding.network.darknet import YOLOv3, load_darknet
 from project.tasks.grounding.words import PADDING, SPECIAL
 from tests import support
 from tests.tasks.grounding.formulas import PUBLISHED, as_maps, check_summary, cycle, published_tensors
@@ -28,7 +28,7 @@ def check_published(model, network):
     net.fusion.context.register_forward_hook(lambda _, __, maps: found.update(context=maps))
     with model.predicting():
         found["text"] = net.text(tokens)
-        outputs = net.answer([maps[[0, 0]] for maps in net.see(image)], found["text"])
+        outputs = net.score_candidates([maps[[0, 0]] for maps in net.encode_image(image)], found["text"])
     found |= {f"head_level{level}": maps for level, maps in enumerate(as_maps(outputs, 256))}
     for name, digest in expected.items():
         check_summary(found[name], digest, digest["tolerance"])

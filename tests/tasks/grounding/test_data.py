@@ -17,8 +17,8 @@ import torch
 from project.errors import UserError
 from project.files import write_json, write_json_lines, write_text
 from project.tasks.grounding import GroundingData
+from project.tasks.grounding.annotations.pickles import read_pickle
 from project.tasks.grounding.convert import read_corpus
-from project.tasks.grounding.pickles import read_pickle
 from project.tasks.grounding.words import SPECIAL
 from tests import support
 

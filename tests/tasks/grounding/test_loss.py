@@ -8,9 +8,9 @@ import pytest
 import torch
 from torchvision.ops import box_iou
 
-from project.tasks.grounding.anchors import PUBLISHED, Anchors, fit_anchors, shape_iou
 from project.tasks.grounding.loss import grounding_loss
 from project.tasks.grounding.metrics import PERCENTS, paired_iou, precisions
+from project.tasks.grounding.network.anchors import PUBLISHED, Anchors, fit_anchors, shape_iou
 from tests.tasks.grounding.formulas import as_outputs, case, close, wave
 
 

@@ -43,8 +43,10 @@ def test_a_run_scores_and_saves_every_expression(trained):
 
 def test_evaluation_runs_the_trunk_once_an_image_and_agrees_with_predict(trained, monkeypatch):
     model, seen = project.load(trained / "checkpoints/last.ckpt"), []
-    see = type(model.net).see
-    monkeypatch.setattr(type(model.net), "see", lambda net, images: seen.append(len(images)) or see(net, images))
+    encode = type(model.net).encode_image
+    monkeypatch.setattr(
+        type(model.net), "encode_image", lambda net, images: seen.append(len(images)) or encode(net, images)
+    )
     support.run("evaluate", f"checkpoint={trained}/checkpoints/last.ckpt", "run.dir=scored").succeeded()
     rows = lines("scored/predictions.jsonl")
     assert sum(seen) == len({row["image"] for row in rows}) < len(rows)
@@ -53,11 +55,12 @@ def test_evaluation_runs_the_trunk_once_an_image_and_agrees_with_predict(trained
 
 
 @pytest.mark.parametrize("name", ["lr_100", "lr_30"])
-def test_the_original_recipe_has_the_published_rates(name):
+def test_the_original_recipe_has_the_published_rates(name, monkeypatch):
     given, expected, tolerance = case(name)
     config = compose("train", ["recipe=grounding/original_bert"])
     model = Grounding(lagged_schedule=config["model"]["lagged_schedule"], schedule=config["schedule"])
-    model.steps_per_epoch, model.total_steps = 3, 3 * given["epochs"]
+    monkeypatch.setattr(Grounding, "steps_per_epoch", 3)
+    monkeypatch.setattr(Grounding, "total_steps", 3 * given["epochs"])
     rates = [config["optimizer"]["lr"] * model.lr_factor(step) for step in range(model.total_steps)]
     close(rates, np.repeat(expected["lr"], 3), tolerance)
     assert config["model"]["text_lr"] == config["optimizer"]["lr"] and "bert" in config["model"]["text_encoder"]
@@ -93,11 +96,11 @@ def test_a_hugging_face_encoder_starts_pretrained_has_its_own_rate_and_is_carrie
     settings = "model.text_encoder=bert", f"model.weights={trained}", f"model.freeze_text={frozen}", "run.dir=run"
     model, data, trainer = project.build(*SHORT, *settings)
     published = load_file("bert/model.safetensors")["embeddings.word_embeddings.weight"]
-    own = model.net.text.model.embeddings.word_embeddings.weight
-    assert torch.equal(own, published)
+    trained_table = model.net.text.model.embeddings.word_embeddings.weight
+    assert torch.equal(trained_table, published)
     trainer.fit(model, data)
-    assert torch.equal(own, published) == frozen == (not model.train().net.text.training)
-    assert {group["peak_lr"] for group in trainer.optimizers[0].param_groups} == (
+    assert torch.equal(trained_table, published) == frozen == (not model.train().net.text.training)
+    assert {group["initial_lr"] for group in trainer.optimizers[0].param_groups} == (
         {0.004} if frozen else {0.004, 0.0004}
     )
     shutil.rmtree("bert")
@@ -124,8 +127,8 @@ def test_a_simclr_checkpoint_fills_the_trunk(backbone, tmp_path):
     source.save("simclr.ckpt")
     settings = f"model.backbone={backbone}", "model.weights=simclr.ckpt", "data.image_size=64"
     trunk = project.build("task=grounding", f"data.root={table(tmp_path / 'own')}", *settings).model.net.backbone
-    for own, given in zip(trunk.parameters(), source.net.backbone.parameters(), strict=False):
-        assert torch.equal(own, given)
+    for loaded, given in zip(trunk.parameters(), source.net.backbone.parameters(), strict=False):
+        assert torch.equal(loaded, given)
 
 
 def test_another_root_is_scored_on_its_own_table_and_images(tmp_path):

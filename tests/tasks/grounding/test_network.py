@@ -8,11 +8,11 @@ from torch import nn
 from project.engine.backbones import Normalise
 from project.errors import UserError
 from project.tasks.grounding import Grounding
-from project.tasks.grounding.anchors import PUBLISHED, Anchors
-from project.tasks.grounding.context import POOLS, create_context, pool
-from project.tasks.grounding.darknet import YOLOv3
-from project.tasks.grounding.network import LBYLNet, coordinates, instance_norm
-from project.tasks.grounding.text import BiLSTM, Transformer, describe_transformer
+from project.tasks.grounding.network.anchors import PUBLISHED, Anchors
+from project.tasks.grounding.network.context import POOLS, create_context, pool
+from project.tasks.grounding.network.darknet import YOLOv3
+from project.tasks.grounding.network.lbyl import LBYLNet, coordinates, instance_norm
+from project.tasks.grounding.network.text import BiLSTM, Transformer, describe_transformer
 from project.tasks.grounding.words import PADDING, SPECIAL, Tokeniser
 from tests.tasks.grounding.formulas import as_maps, case, check_summary, close, filled, wave
 
@@ -123,7 +123,7 @@ def test_fusion_and_heads_match_the_original():
         net.fusion.scales[level].weight.copy_(wave((264, 256), 1, 0.37, 0.3 + level))
         net.fusion.shifts[level].weight.copy_(wave((264, 256), 1, 0.37, 3.3 + level))
     levels = [wave((2, 1024 >> level, 2 << level, 2 << level), 1, 0.29, 0.3 + level) for level in range(3)]
-    outputs = net.answer(net.fusion.project(levels), wave((2, 1024), 1, 0.47, 0.3))
+    outputs = net.score_candidates(net.fusion.project(levels), wave((2, 1024), 1, 0.47, 0.3))
     for level, summary in zip(as_maps(outputs, 64), expected["levels"], strict=True):
         check_summary(level, summary, tolerance)
 
@@ -173,7 +173,9 @@ def test_hugging_face_encoders_ignore_padding_and_use_every_parameter(kind):
 )
 def test_any_trunk_gives_three_levels_and_uses_every_parameter(backbone, arguments):
     net = small(backbone, 96, backbone_args=arguments)
-    outputs = net.answer(net.see(torch.rand(2, 3, 96, 96)), net.text(torch.tensor([[3, 2], [2, PADDING]])))
+    outputs = net.score_candidates(
+        net.encode_image(torch.rand(2, 3, 96, 96)), net.text(torch.tensor([[3, 2], [2, PADDING]]))
+    )
     assert outputs.shape == (2, 3 * (3**2 + 6**2 + 12**2), 5)
     outputs.sum().backward()
     assert [name for name, parameter in net.named_parameters() if parameter.grad is None] == []

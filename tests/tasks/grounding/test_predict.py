@@ -11,7 +11,7 @@ from torchvision.ops import box_iou
 
 import project
 from project.tasks.grounding.drawing import GREEN, RED, outlined
-from project.tasks.grounding.letterbox import Letterbox
+from project.tasks.grounding.transforms.letterbox import Letterbox
 from project.tasks.grounding.words import PADDING
 from tests import support
 from tests.tasks.grounding.formulas import close

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from project.engine.backbones import create_backbone
-from project.tasks.grounding.network import create_trunk
+from project.tasks.grounding.network.lbyl import create_feature_backbone
 from tests.support import run_on, weights
 from tests.workloads import TINY
 
@@ -16,7 +16,7 @@ def test_freezing_changes_no_tensor_and_no_random_number(name, arguments):
     torch.manual_seed(0)
     plain, state = create_backbone(name, False, 64, features_only=True, **arguments), torch.get_rng_state()
     torch.manual_seed(0)
-    trunk = create_trunk(name, False, 64, arguments)
+    trunk = create_feature_backbone(name, False, 64, arguments)
     assert torch.equal(torch.get_rng_state(), state) and all(module.training for module in trunk.modules())
     torch.testing.assert_close(trunk.state_dict(), plain.state_dict(), rtol=0, atol=0)
     sum(maps.sum() for maps in plain(torch.rand(2, 3, 64, 64))[-3:]).backward()

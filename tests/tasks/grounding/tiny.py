@@ -1,5 +1,9 @@
 """The smallest run of this task, which the tests of the engine also use."""
 
+import torch
+
+from tests.support import Habits
+
 # 5 batches an epoch, and 13 validation images, which neither 2 nor 3 devices divide.
 TINY = {
     "grounding": [
@@ -10,10 +14,37 @@ TINY = {
         "data.warp=true",
         "data.jitter=0.4",
         "data.lighting=0.1",
-        "model.backbone_args.channels=[8,8,16,16]",
+        # With 8 channels, the backward pass of a strided 1x1 convolution crashes torch 2.14 on a CPU at 256 pixels.
+        "model.backbone_args.channels=[16,16,16,16]",
         "model.width=8",
         "model.text_width=8",
         "trainer.max_epochs=2",
     ]
 }
 PREDICT = {"grounding": ["--phrase", "the red square"]}
+
+
+class Squares(torch.utils.data.Dataset):
+    def __init__(self, height=64, width=64):
+        self.size = height, width
+
+    def __len__(self):
+        return 23
+
+    def __getitem__(self, index):
+        image, x, y = torch.zeros(3, *self.size), 2 + index, 30 - index
+        image[index % 2, y : y + 24, x : x + 20] = 1
+        return image, f"the {('red', 'green')[index % 2]} square", [x, y, x + 20, y + 24]
+
+
+class Pyramid(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fine, self.coarse = torch.nn.Conv2d(3, 4, 8, 8), torch.nn.Conv2d(4, 6, 4, 4)
+
+    def forward(self, images):
+        fine = self.fine(images).relu()
+        return {"fine": fine, "coarse": self.coarse(fine)}
+
+
+HABITS = {"grounding": Habits(Squares, Pyramid, {"box_weight": 2.0, "score_shuffled": False}, {"image_size": 96})}

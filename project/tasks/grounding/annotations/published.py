@@ -14,12 +14,12 @@ import pyarrow.parquet as pq
 from project.data.formats.tables import read_text
 from project.data.scan import listed, subfolders
 from project.data.store.packing import Item, Source
-from project.errors import UserError
-from project.tasks.grounding.annotations import Expression
-from project.tasks.grounding.boxes import Form
-from project.tasks.grounding.pickles import read_pickle
+from project.errors import MissingSplit, UserError
+from project.tasks.grounding.annotations.boxes import BoxConvention
+from project.tasks.grounding.annotations.pickles import read_pickle
+from project.tasks.grounding.annotations.tables import Expression
 
-Dataset = Literal["refcoco", "refcoco+", "refcocog", "referit", "flickr"]
+DatasetName = Literal["refcoco", "refcoco+", "refcocog", "referit", "flickr"]
 
 # Each set's ways of splitting, the usual one first, with the name of each in the FAOA index.
 _SPLITS_BY: dict[str, dict[str, str | None]] = {
@@ -35,19 +35,20 @@ _IMAGE_FOLDERS = (
     *("train2014", "coco/train2014", "images/train2014"),
     *("images/saiapr_tc-12", "referit/images", "Flickr30k/flickr30k_images", "images", "."),
 )
+_INDEX_CONVENTIONS: dict[str, BoxConvention] = {"referit": "inclusive", "flickr": "xyxy"}
 _BROKEN_REFERIT_IMAGES = ("17975", "19575", "19579")
 
 
-class Found(NamedTuple):
+class Annotations(NamedTuple):
     expressions: list[Expression]
-    form: Form
+    form: BoxConvention
     embedded: Source | None = None  # the images, in order of first use, where the annotation files hold them
 
 
 class Published:
     """One set, in `root` or up to two folders below it."""
 
-    def __init__(self, root: Path, dataset: Dataset, split_by: str | None) -> None:
+    def __init__(self, root: Path, dataset: DatasetName, split_by: str | None) -> None:
         ways = list(_SPLITS_BY[dataset])
         if split_by not in (None, *ways):
             raise UserError(f"data.split_by={split_by} does not fit {dataset}, which is split by {' or '.join(ways)}.")
@@ -60,7 +61,7 @@ class Published:
         # RefCOCO and RefCOCO+ have files of the same names, which only their folders tell apart.
         self._folders = [folder for folder in folders if self._named_set(folder) in (None, dataset)]
 
-    def read(self, split: str) -> Found:
+    def read(self, split: str) -> Annotations:
         split, self._sought = re.sub("(?<=^test)[abc]+$", lambda letters: letters[0].upper(), split.lower()), []
         for layout in (self._refer, self._index, self._referit, self._mdetr, self._parquet):
             try:
@@ -72,7 +73,7 @@ class Published:
                 ) from error
             if found and found.expressions:
                 return found
-        raise UserError(
+        raise MissingSplit(
             f"{self.root} has no split {split} of {self.dataset} by {self.split_by}, in any of "
             f"{', '.join(self._sought)}. Check data.root, data.dataset, data.split_by and data.split."
         )
@@ -99,7 +100,7 @@ class Published:
                 return paths
         return []
 
-    def _refer(self, split: str) -> Found | None:
+    def _refer(self, split: str) -> Annotations | None:
         if not (paths := self._find(f"refs({self.split_by}).p", names_its_set=False)):
             return None
         refs, instances = read_pickle(paths[0]), self._json(paths[0].with_name("instances.json"))
@@ -118,9 +119,9 @@ class Published:
             if chosen(ref["split"])
             for sentence in ref["sentences"]
         ]
-        return Found(expressions, "xywh")
+        return Annotations(expressions, "xywh")
 
-    def _index(self, split: str) -> Found | None:
+    def _index(self, split: str) -> Annotations | None:
         name = _SPLITS_BY[self.dataset][self.split_by]
         if not name or not (paths := self._find(f"{name}_{split}.pth")):
             return None
@@ -128,9 +129,9 @@ class Published:
         for number, entry in enumerate(read_pickle(paths[0]), 1):
             box, phrase = entry[1:3] if name == "flickr" else entry[2:4]
             expressions.append(Expression(entry[0], phrase, box, f"{paths[0]}, entry {number}"))
-        return Found(expressions, "inclusive" if name == "referit" else "xyxy" if name == "flickr" else "xywh")
+        return Annotations(expressions, _INDEX_CONVENTIONS.get(name, "xywh"))
 
-    def _referit(self, split: str) -> Found | None:
+    def _referit(self, split: str) -> Annotations | None:
         if self.dataset != "referit" or not self.usual or not (paths := self._find(f"referit_query_{split}.json")):
             return None
         boxes = self._json(paths[0].with_name("referit_bbox.json"))
@@ -140,9 +141,9 @@ class Published:
             if (image := region.rpartition("_")[0]) not in _BROKEN_REFERIT_IMAGES
             for phrase in phrases
         ]
-        return Found(expressions, "inclusive")
+        return Annotations(expressions, "inclusive")
 
-    def _mdetr(self, split: str) -> Found | None:
+    def _mdetr(self, split: str) -> Annotations | None:
         if not self.usual or not (paths := self._find(f"finetune_{self.dataset}_{split}.json")):
             return None
         content = self._json(paths[0])
@@ -151,9 +152,9 @@ class Published:
             Expression(entry["file_name"], entry["caption"], boxes[entry["id"]], f"{paths[0]}, id {entry['id']}")
             for entry in content["images"]
         ]
-        return Found(expressions, "xywh")
+        return Annotations(expressions, "xywh")
 
-    def _parquet(self, split: str) -> Found | None:
+    def _parquet(self, split: str) -> Annotations | None:
         def shards(name: str) -> list[Path]:
             return self._find(f"{name}[-.]*parquet", names_its_set=False)
 
@@ -168,30 +169,32 @@ class Published:
         if "answer" in pq.read_schema(paths[0]).names:
             return self._embedded(paths, split)
         expressions = []
-        for place, row in _rows(paths, "image_path", "captions", "bbox"):
+        for location, row in _rows(paths, "image_path", "captions", "bbox"):
             x1, y1, x2, y2 = row["bbox"]
             box = x1, y1, round(x2 - x1, 3), round(y2 - y1, 3)  # as COCO has it, so that it truncates alike
             expressions += [
-                Expression(row["image_path"].rpartition("/")[2], text, box, place) for text in row["captions"]
+                Expression(row["image_path"].rpartition("/")[2], text, box, location) for text in row["captions"]
             ]
-        return Found(expressions, "xywh")
+        return Annotations(expressions, "xywh")
 
-    def _embedded(self, paths: list[Path], split: str) -> Found:
+    def _embedded(self, paths: list[Path], split: str) -> Annotations:
         """Each object's row repeats its image, so images are told apart by their bytes."""
         expressions: list[Expression] = []
         names: dict[bytes, str] = {}
-        for place, row in _rows(paths, "image", "answer", "bbox"):
-            name = names.setdefault(hashlib.sha256(row["image"]["bytes"]).digest(), os.path.basename(place))
-            expressions += [Expression(name, text, row["bbox"], place) for text in row["answer"]]
+        for location, row in _rows(paths, "image", "answer", "bbox"):
+            name = names.setdefault(hashlib.sha256(row["image"]["bytes"]).digest(), os.path.basename(location))
+            expressions += [Expression(name, text, row["bbox"], location) for text in row["answer"]]
         used = dict.fromkeys(expression.image for expression in expressions)
 
         def items() -> Iterator[Item]:
-            for place, row in _rows(paths, "image"):
-                if (name := os.path.basename(place)) in used:
+            for location, row in _rows(paths, "image"):
+                if (name := os.path.basename(location)) in used:
                     yield Item(name, functools.partial(bytes, row["image"]["bytes"]))
 
         files = listed(paths[0].parent, [path.name for path in paths])
-        return Found(expressions, "xywh", Source(files.root, split, files.fingerprint, files.size, len(used), items))
+        return Annotations(
+            expressions, "xywh", Source(files.root, split, files.fingerprint, files.size, len(used), items)
+        )
 
 
 def _subfolders(folder: Path) -> list[Path]:

@@ -1,6 +1,5 @@
 """A split's expressions as batches: augmented one by one for training, and grouped by image for scoring."""
 
-import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -9,28 +8,28 @@ import cv2
 import numpy as np
 import torch
 
+from project.data import seeding
 from project.data.samples import Batch, Request, Samples
+from project.data.store.decoded import DecodedCache
 from project.data.store.pack import Pack
 from project.data.transforms.kernels import per_image
 from project.data.transforms.pipelines import Pipeline, Steps, require_rgb
-from project.tasks.grounding import colour
-from project.tasks.grounding.letterbox import Letterbox
+from project.tasks.grounding.transforms import colour
+from project.tasks.grounding.transforms.letterbox import Letterbox
 from project.tasks.grounding.words import Tokeniser, mirrored
 
 _ATTEMPTS = 10  # of a user's pipeline, to keep the box in view
-_LEAST_VISIBLE = 0.25
+_MIN_VISIBILITY = 0.25
 
 
-class Resized:
+class ResizedImages:
     """A pack's images at the network's size. If all fit `memory` bytes, each is decoded and resized only once."""
 
     def __init__(self, pack: Pack, size: int, whole_pixels: bool, memory: float) -> None:
         self.pack, self.size, self.whole_pixels = pack, size, whole_pixels
-        needed = len(pack) * (1 + 3 * size**2)
-        self.bytes = needed if needed <= memory else 0
-        if self.bytes:
-            # Forked workers share an anonymous map. Each row starts with a byte that says whether it is filled.
-            self._kept = np.frombuffer(mmap.mmap(-1, needed), np.uint8).reshape(len(pack), -1)
+        starts = np.arange(len(pack) + 1) * 3 * size**2
+        self.bytes = int(starts[-1]) if starts[-1] <= memory else 0
+        self._cache = DecodedCache(starts) if self.bytes else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.pack, self.size, self.whole_pixels, self.bytes)
@@ -40,32 +39,30 @@ class Resized:
 
     def image(self, row: int) -> np.ndarray:
         """The pixels without padding. They may be the kept ones: do not write to them."""
-        letterbox = self.letterbox(row)
-        if not self.bytes:
-            return letterbox.resize(self.pack.image(row))
-        (width, height), slot = letterbox.inner, self._kept[row]
-        pixels = slot[1 : 1 + 3 * height * width].reshape(height, width, 3)
-        if not slot[0]:
-            pixels[:] = letterbox.resize(self.pack.image(row))
-            slot[0] = 1
-        return pixels
+        if self._cache is None:
+            return self._resize(row)
+        width, height = self.letterbox(row).inner
+        return self._cache.get(row, height, width, self._resize)
+
+    def _resize(self, row: int) -> np.ndarray:
+        return self.letterbox(row).resize(self.pack.image(row))
 
 
 @dataclass
 class Split:
-    """Per expression: its image's row in the pack, its phrase, its xyxy box in image pixels and its place in a file."""
+    """Per expression: its image's row in the pack, its phrase, its xyxy box in image pixels and its file and line."""
 
-    images: Resized
+    images: ResizedImages
     rows: np.ndarray
     phrases: np.ndarray
     boxes: np.ndarray
-    places: np.ndarray
+    locations: np.ndarray
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def only(self, chosen: np.ndarray) -> Self:
-        columns = ("rows", "phrases", "boxes", "places")
+    def select(self, chosen: np.ndarray) -> Self:
+        columns = ("rows", "phrases", "boxes", "locations")
         return replace(self, **{name: getattr(self, name)[chosen] for name in columns})
 
     def names(self) -> set[str]:
@@ -78,7 +75,7 @@ class Split:
 
 
 @dataclass
-class Augmented(Samples):
+class TrainingSamples(Samples):
     """A sample is an expression. A user's `steps` take the place of the flip, the warp and the colour changes."""
 
     split: Split
@@ -92,13 +89,12 @@ class Augmented(Samples):
 
     def __post_init__(self) -> None:
         if self.steps is not None:
-            boxes = {"format": "pascal_voc", "clip": True, "min_visibility": _LEAST_VISIBLE}
+            boxes = {"format": "pascal_voc", "clip": True, "min_visibility": _MIN_VISIBILITY}
             # Without a step that handles boxes, albumentations warns.
             self.pipeline = Pipeline([*self.steps, "NoOp"], bbox_params=boxes)
         elif self.warp:
-            from project.tasks.grounding.warp import (
-                Warp,
-            )  # albumentations is slow to import, and only training needs it
+            # albumentations is slow to import, and only training needs it.
+            from project.tasks.grounding.transforms.warp import Warp
 
             self.pipeline = Pipeline([Warp(self.fill, self.split.images.whole_pixels)])
 
@@ -109,8 +105,10 @@ class Augmented(Samples):
         flips = dict(zip(request.indices.tolist(), request.uniform("flip", 1)[:, 0] < self.flip, strict=True))
 
         def view(index: int) -> tuple[np.ndarray, np.ndarray, str]:
-            own = self.steps is None
-            image, box, flipped = self._own(index, request, flips[index]) if own else self._users(index, request)
+            if self.steps is None:
+                image, box, flipped = self._default_view(index, request, flips[index])
+            else:
+                image, box, flipped = self._custom_view(index, request)
             return image, box, mirrored(self.split.phrases[index]) if flipped else self.split.phrases[index]
 
         images, boxes, phrases = zip(*request.map(view), strict=True)
@@ -131,7 +129,7 @@ class Augmented(Samples):
             images = per_image(colour.recolour, images, batch.pop("colour"), compile=request.compiled)
         return batch | {"image": images}
 
-    def _own(self, index: int, request: Request, flip: bool) -> tuple[np.ndarray, np.ndarray, bool]:
+    def _default_view(self, index: int, request: Request, flip: bool) -> tuple[np.ndarray, np.ndarray, bool]:
         row, box = self.split.rows[index], self.split.boxes[index]
         image, letterbox = self.split.images.image(row), self.split.images.letterbox(row)
         if flip:
@@ -141,7 +139,7 @@ class Augmented(Samples):
             view = self.pipeline(request.sample_seed(index), **view)
         return view["image"], view["box"], flip
 
-    def _users(self, index: int, request: Request) -> tuple[np.ndarray, np.ndarray, bool]:
+    def _custom_view(self, index: int, request: Request) -> tuple[np.ndarray, np.ndarray, bool]:
         images = self.split.images
         image, box, flipped = images.pack.image(self.split.rows[index]), self.split.boxes[index], False
         # A mask of each pixel's column goes along, and shows whether the steps mirrored the object.
@@ -160,8 +158,8 @@ class Augmented(Samples):
 
 
 @dataclass
-class ByImage(Samples):
-    """A sample is an image with all its expressions, whose places in the split are `members[sample]`."""
+class ValidationSamples(Samples):
+    """A sample is an image with all its expressions, whose indices in the split are `expressions[sample]`."""
 
     split: Split
     fill: Sequence[int]
@@ -169,10 +167,21 @@ class ByImage(Samples):
     def __post_init__(self) -> None:
         order = self.split.rows.argsort(kind="stable")
         self.rows, starts = np.unique(self.split.rows[order], return_index=True)
-        self.members = np.split(order, starts[1:])
+        self.expressions = np.split(order, starts[1:])
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def phrases(self, sample: int, with_shuffled: bool = False) -> list[str]:
+        """An image's phrases. `with_shuffled`, each is followed by a random one of the split."""
+        indices = self.expressions[sample]
+        if with_shuffled:
+            draws = seeding.uniform(seeding.mix("shuffle"), indices, 1)[:, 0]
+            indices = np.c_[indices, (len(self.split) * draws).astype(int)].ravel()
+        return self.split.phrases[indices].tolist()
+
+    def letterboxes(self, samples: np.ndarray) -> list[Letterbox]:
+        return [self.split.images.letterbox(row) for row in self.rows[samples]]
 
     def load(self, request: Request) -> Batch:
         images = self.split.images

@@ -31,7 +31,7 @@ class Expression(NamedTuple):
     image: str
     phrase: str
     numbers: Sequence[float]  # the box's four, as the file has them
-    place: str  # the file, and where in it
+    location: str  # the file, and where in it
     split: str = ""
 
 
@@ -57,7 +57,7 @@ def find_table(root: Path, name: PathLike | None) -> Path:
 def read_rows(
     path: Path, columns: Mapping[str, str], optional: Collection[str] = ()
 ) -> list[tuple[str, dict[str, Any]]]:
-    """A table's rows as (place, {column: value}). `columns` maps each wanted column to its name in the file."""
+    """A table's rows as (location, {column: value}). `columns` maps each wanted column to its name in the file."""
     if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
         table = read_table(path, {column: [name] for column, name in columns.items()}, optional)
         return [(f"{path}, line {line}", cells) for line, cells in table]
@@ -65,31 +65,31 @@ def read_rows(
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not line.strip():
             continue
-        place = f"{path}, line {number}"
+        location = f"{path}, line {number}"
         try:
             record = json.loads(line)
         except (ValueError, RecursionError) as error:
             raise UserError(
-                f"{place} is not JSON ({getattr(error, 'msg', error)}). Write one object a line."
+                f"{location} is not JSON ({getattr(error, 'msg', error)}). Write one object a line."
             ) from error
         if not isinstance(record, dict):
-            raise UserError(f"{place} is not a JSON object. Write one object a line.")
+            raise UserError(f"{location} is not a JSON object. Write one object a line.")
         row = {wanted[key]: value for name, value in record.items() if (key := column_key(name)) in wanted}
         if missing := [name for column, name in columns.items() if column not in row and column not in optional]:
-            raise UserError(f"{place} has no {' or '.join(missing)}. It has: {format_list(record, 10)}. {_RENAMING}")
-        rows.append((place, row))
+            raise UserError(f"{location} has no {' or '.join(missing)}. It has: {format_list(record, 10)}. {_RENAMING}")
+        rows.append((location, row))
     if not rows:
         raise UserError(f"{path} has no rows.")
     return rows
 
 
-def image_and_phrase(row: Mapping[str, Any], place: str) -> tuple[str, str]:
+def image_and_phrase(row: Mapping[str, Any], location: str) -> tuple[str, str]:
     for column in ("image", "phrase"):
         if not isinstance(row[column], str) or not row[column].strip():
             fault = (
                 f"is {row[column]!r:.40}, not text" if row[column] and not isinstance(row[column], str) else "is empty"
             )
-            raise UserError(f"{place}: the {column} {fault}. Fill it in, or remove the row.")
+            raise UserError(f"{location}: the {column} {fault}. Fill it in, or remove the row.")
     return posixpath.normpath(row["image"].strip().replace("\\", "/")), tidy(row["phrase"])
 
 
@@ -105,11 +105,11 @@ def read_annotations(
         options = "; or ".join(", ".join(choice) for choice in choices)
         raise UserError(f"{path} needs the box in these columns: {options}. If it has others, set data.box_columns.")
     expressions = []
-    for place, row in rows:
-        numbers = _numbers([row.get(f"box {name}") for name in names], place)
+    for location, row in rows:
+        numbers = _numbers([row.get(f"box {name}") for name in names], location)
         label = "" if row.get("split") is None else str(row["split"]).strip()
-        expressions.append(Expression(*image_and_phrase(row, place), numbers, place, label))
-    if any(entry.split for entry in expressions) and (blank := [e.place for e in expressions if not e.split]):
+        expressions.append(Expression(*image_and_phrase(row, location), numbers, location, label))
+    if any(entry.split for entry in expressions) and (blank := [e.location for e in expressions if not e.split]):
         raise UserError(f"{blank[0]}: the {split} is empty, and other rows have one. Fill it in for all or none.")
     return expressions, _named_format([name.lower() for name in names])
 
@@ -117,10 +117,12 @@ def read_annotations(
 def _named_format(names: list[str]) -> BoxFormat | None:
     if len(names) == 4:
         return "xywh" if re.search(r"width|(^|[\W_])w$", names[2]) else "xyxy"
-    return "xyxy" if "xyxy" in names[0] else "xywh" if "xywh" in names[0] else None
+    if "xyxy" in names[0]:
+        return "xyxy"
+    return "xywh" if "xywh" in names[0] else None
 
 
-def _numbers(cells: list[Any], place: str) -> list[float]:
+def _numbers(cells: list[Any], location: str) -> list[float]:
     values = cells[0] if len(cells) == 1 else cells
     if isinstance(values, str):
         text = values.strip("[]() ")
@@ -131,7 +133,7 @@ def _numbers(cells: list[Any], place: str) -> list[float]:
         numbers = []
     if len(numbers) != 4 or not all(map(math.isfinite, numbers)):
         shown = cells[0] if len(cells) == 1 else cells
-        raise UserError(f"{place}: the box {shown!r:.80} is not four numbers. Write pixels, as in 1024 or 10.5.")
+        raise UserError(f"{location}: the box {shown!r:.80} is not four numbers. Write pixels, as in 1024 or 10.5.")
     return numbers
 
 

@@ -7,18 +7,18 @@ from typing import Literal
 import numpy as np
 
 from project.errors import UserError
-from project.tasks.grounding.annotations import BoxFormat
+from project.tasks.grounding.annotations.tables import BoxFormat
 
 log = logging.getLogger(__name__)
 
-Form = BoxFormat | Literal["inclusive"]  # the last is xyxy with the index of the last pixel, not its far edge
+BoxConvention = BoxFormat | Literal["inclusive"]  # the last is xyxy with the index of the last pixel, not its far edge
 
 _OVERHANG = 0.05  # of the image's side, which is clipped without a word
-_TELLING = 20  # so many boxes do not all fit the wrong convention by chance
+_MIN_BOXES_TO_JUDGE = 20  # so many boxes do not all fit the wrong convention by chance
 _MEANING = {"xywh": "x, y, width, height", "xyxy": "x1, y1, x2, y2"}
 
 
-def corners(numbers: np.ndarray, form: Form, whole_pixels: bool = False) -> np.ndarray:
+def corners(numbers: np.ndarray, form: BoxConvention, whole_pixels: bool = False) -> np.ndarray:
     boxes = np.trunc(numbers) if whole_pixels else numbers.copy()
     if form == "xywh":
         boxes[:, 2:] += boxes[:, :2]
@@ -45,7 +45,7 @@ def check_convention(path: Path, numbers: np.ndarray, sides: np.ndarray, form: B
             f"The boxes in {path} look like {_MEANING[other]}. Read as {_MEANING[form]}, {wrong:,} of "
             f"{len(numbers):,} are empty or off their image, and otherwise {otherwise:,}. Set data.box_format={other}."
         )
-    if form == "xywh" and not chosen and not otherwise and len(numbers) >= _TELLING:
+    if form == "xywh" and not chosen and not otherwise and len(numbers) >= _MIN_BOXES_TO_JUDGE:
         raise UserError(
             f"The boxes in {path} may be {_MEANING[other]} as well as {_MEANING[form]}: all of them fit both. "
             "Set data.box_format to xyxy or xywh."

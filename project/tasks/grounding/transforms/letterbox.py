@@ -28,7 +28,7 @@ class Letterbox(NamedTuple):
     def resize(self, image: np.ndarray) -> np.ndarray:
         return cv2.resize(image, self.inner, interpolation=cv2.INTER_AREA)
 
-    def pad(self, resized: np.ndarray, fill: Sequence[int]) -> np.ndarray:
+    def pad(self, resized: np.ndarray, fill: Sequence[float]) -> np.ndarray:
         across, down = (self.size - length for length in self.inner)
         margins = down // 2, down - down // 2, across // 2, across - across // 2
         return cv2.copyMakeBorder(resized, *margins, cv2.BORDER_CONSTANT, value=tuple(fill))

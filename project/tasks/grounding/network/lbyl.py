@@ -1,18 +1,19 @@
 """LBYL-Net. Levels are listed coarse first, and the image's side is a multiple of 32."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from project.engine.backbones import Normalise, create_backbone, freeze_unused
+from project.engine.backbones import Normalise, UserBackbone, create_backbone, freeze_unused
 from project.errors import UserError
-from project.tasks.grounding.anchors import PER_LEVEL, STRIDES, Anchors
-from project.tasks.grounding.context import ContextName, create_context
-from project.tasks.grounding.darknet import YOLOv3
-from project.tasks.grounding.text import TextEncoder
+from project.tasks.grounding.network.anchors import PER_LEVEL, STRIDES, Anchors
+from project.tasks.grounding.network.context import ContextName, create_context
+from project.tasks.grounding.network.darknet import YOLOv3
+from project.tasks.grounding.network.text import TextEncoder
 
 Levels = list[torch.Tensor]
 
@@ -89,9 +90,10 @@ class Concatenation(nn.Module):
 
 
 class LBYLNet(nn.Module):
-    """`see` depends on the image alone and `text` on the phrase alone, so each runs once however they are paired.
+    """`encode_image` takes only the image and `text` only the phrase, so each runs once however they are paired.
 
-    `backbone` is `YOLOv3` or a timm model made with `features_only`. Without a `context`, this is the baseline.
+    `backbone` is `YOLOv3`, `UserFeatures` or a timm model made with `features_only`. Without a `context`, this is the
+    baseline.
     """
 
     def __init__(
@@ -117,7 +119,7 @@ class LBYLNet(nn.Module):
             for _ in STRIDES
         )
 
-    def see(self, images: torch.Tensor) -> Levels:
+    def encode_image(self, images: torch.Tensor) -> Levels:
         """Take letterboxed RGB images (N, 3, S, S), uint8 or in 0..1."""
         images = self.normalise(images)
         found, levels = self.backbone(images.flip(1) if self.bgr else images), []
@@ -128,19 +130,40 @@ class LBYLNet(nn.Module):
             levels.append(maps if maps.shape[2] == side else F.interpolate(maps, (side, side), mode="bilinear"))
         return self.fusion.project(levels)
 
-    def answer(self, levels: Levels, sentences: torch.Tensor) -> torch.Tensor:
-        """The outputs (N, K, 5) for N pairs of a seen image and an encoded phrase."""
+    def score_candidates(self, levels: Levels, sentences: torch.Tensor) -> torch.Tensor:
+        """The outputs (N, K, 5) for N pairs of an encoded image and an encoded phrase."""
         fused = self.fusion(levels, self.mapping(sentences))
         maps = [head(level).unflatten(1, (PER_LEVEL, 5)) for head, level in zip(self.heads, fused, strict=True)]
         return torch.cat([level.movedim(2, 4).flatten(1, 3) for level in maps], 1)
 
     def forward(self, images: torch.Tensor, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Each pair's likeliest box (N, 4), as xyxy in input pixels, and its probability (N,)."""
-        boxes, scores = self.anchors.decode(self.answer(self.see(images), self.text(tokens)))
+        boxes, scores = self.anchors.decode(self.score_candidates(self.encode_image(images), self.text(tokens)))
         return boxes[:, 0], scores[:, 0]
 
 
-def create_trunk(name: str, pretrained: bool, size: int, arguments: dict[str, Any]) -> Any:
+class UserFeatures(UserBackbone):
+    """The user's module as a source of feature maps (N, C, H, W): one, or a list or dict of them, finest first."""
+
+    def __init__(self, model: nn.Module, size: int) -> None:
+        super().__init__(model)
+        maps = self._as_list(self.example_output(size))
+        self.strides, self.channels = [size / level.shape[2] for level in maps], [level.shape[1] for level in maps]
+
+    def forward(self, images: torch.Tensor) -> Levels:
+        return self._as_list(super().forward(images))
+
+    def _as_list(self, output: Any) -> Levels:
+        output = list(output.values()) if isinstance(output, Mapping) else output
+        maps = list(output) if isinstance(output, list | tuple) else [output]
+        if not maps or not all(isinstance(level, torch.Tensor) and level.ndim == 4 for level in maps):
+            raise UserError("The backbone must return feature maps (N, C, H, W): one, or a list or dict of them.")
+        return [level.movedim(3, 1) for level in maps] if getattr(self.model, "output_fmt", "") == "NHWC" else maps
+
+
+def create_feature_backbone(name: str | nn.Module, pretrained: bool, size: int, arguments: dict[str, Any]) -> Any:
+    if isinstance(name, nn.Module):
+        return UserFeatures(name, size)
     if name == "yolov3" and pretrained:
         raise UserError(
             "model.backbone=yolov3 needs its weights as a file. Download yolov3.weights from Darknet's site, and add "
@@ -166,7 +189,10 @@ def _taps(backbone: Any) -> tuple[list[int], list[int]]:
     """Which of the backbone's maps serve as the levels, and their widths: the last, then the nearest in stride."""
     if isinstance(backbone, YOLOv3):
         return [2, 1, 0], backbone.channels[::-1]
-    strides, channels = backbone.feature_info.reduction(), backbone.feature_info.channels()
+    if isinstance(backbone, UserFeatures):
+        strides, channels = backbone.strides, backbone.channels
+    else:
+        strides, channels = backbone.feature_info.reduction(), backbone.feature_info.channels()
     deepest_first = range(len(strides) - 1, -1, -1)
     taps = [min(deepest_first, key=lambda tap: abs(math.log(strides[tap] / stride))) for stride in STRIDES]
     taps[0] = deepest_first[0]

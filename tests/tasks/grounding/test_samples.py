@@ -12,9 +12,9 @@ from project.engine.backbones import Normalise
 from project.errors import UserError
 from project.files import write_json_lines
 from project.tasks.grounding import GroundingData
-from project.tasks.grounding.colour import DRAWS, colour_maps, random_colour_maps, recolour
-from project.tasks.grounding.letterbox import Letterbox
-from project.tasks.grounding.warp import warp_box, warp_matrix
+from project.tasks.grounding.transforms.colour import DRAWS, colour_maps, random_colour_maps, recolour
+from project.tasks.grounding.transforms.letterbox import Letterbox
+from project.tasks.grounding.transforms.warp import warp_box, warp_matrix
 from project.tasks.grounding.words import PADDING, Tokeniser, build_vocabulary, mirrored
 from tests.tasks.grounding.formulas import case, close, wave
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from project.engine.backbones import quiet_transformers
 from project.errors import UserError
-from project.tasks.grounding.words import MOST_TOKENS, PADDING
+from project.tasks.grounding.words import MAX_TOKENS, PADDING
 
 _AVERAGED_LAYERS = 4
 
@@ -85,7 +85,7 @@ def describe_transformer(name: str) -> dict[str, Any]:
         "name": name,
         "config": json.loads(getattr(config, "text_config", config).to_json_string(use_diff=False)),
         "tokenizer": tokenizer.backend_tokenizer.to_str(),
-        "most_tokens": min(MOST_TOKENS, tokenizer.model_max_length),
+        "most_tokens": min(MAX_TOKENS, tokenizer.model_max_length),
     }
 
 

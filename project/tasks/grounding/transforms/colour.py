@@ -39,6 +39,6 @@ def random_colour_maps(draws: np.ndarray, jitter: float, lighting: float) -> tor
 def recolour(images: torch.Tensor, maps: torch.Tensor) -> torch.Tensor:
     """Apply `colour_maps` to RGB images (N, 3, H, W) in 0..255, giving floats around 0..1."""
     images = images / 255
-    own, of_mean, of_grey, offset = maps[..., None, None].split([1, 1, 1, 3], 1)
+    of_pixel, of_mean, of_grey, offset = maps[..., None, None].split([1, 1, 1, 3], 1)
     grey = 0.299 * images[:, :1] + 0.587 * images[:, 1:2] + 0.114 * images[:, 2:]
-    return own * images + (of_grey * grey + of_mean * grey.mean((2, 3), keepdim=True)) + offset
+    return of_pixel * images + (of_grey * grey + of_mean * grey.mean((2, 3), keepdim=True)) + offset

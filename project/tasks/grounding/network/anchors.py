@@ -19,9 +19,14 @@ PUBLISHED = {
     "flickr": [(352, 294), (369, 169), (209, 263), (204, 132), (124, 205), (82, 121), (137, 71), (55, 58), (29, 26)],
 }
 _MARGIN = 1e-4  # keeps a centre's offset away from 0 and 1
-_LEAST_CELLS = 3  # a box suits the coarsest level on which it is this many cells across
+_MIN_CELLS = 3  # a box suits the coarsest level on which it is this many cells across
 _GOOD_FIT = 0.7  # a mean IoU
-_ROUNDS, _MOST_FITTED = 30, 20_000
+_ROUNDS, _MAX_FITTED_BOXES = 30, 20_000
+
+
+def is_input_size(side: int) -> bool:
+    """Whether the coarsest level has a whole number of cells a side, and at least two."""
+    return side % STRIDES[0] == 0 and side >= 2 * STRIDES[0]
 
 
 def shape_iou(sizes: torch.Tensor, anchors: torch.Tensor) -> torch.Tensor:
@@ -37,11 +42,11 @@ def fit_anchors(sizes: np.ndarray) -> list[list[float]]:
     anchors compete, whenever a set's objects are of one size. So each level gets the boxes that suit its stride.
     """
     ordered = torch.from_numpy(sizes[np.lexsort((sizes[:, 0], sizes.prod(1)))]).clamp(min=1)
-    ordered, anchors = ordered[:: 1 + len(ordered) // _MOST_FITTED], []
+    ordered, anchors = ordered[:: 1 + len(ordered) // _MAX_FITTED_BOXES], []
     for stride in STRIDES:
-        suited = (ordered.prod(1).sqrt() >= _LEAST_CELLS * stride) | (stride == STRIDES[-1])
-        own = _cluster(ordered[suited]) if suited.any() else [[(_LEAST_CELLS + 1.0) * stride] * 2]
-        anchors += (own + own[-1:] * PER_LEVEL)[:PER_LEVEL]  # of equal anchors, only the first is ever positive
+        suited = (ordered.prod(1).sqrt() >= _MIN_CELLS * stride) | (stride == STRIDES[-1])
+        centres = _cluster(ordered[suited]) if suited.any() else [[(_MIN_CELLS + 1.0) * stride] * 2]
+        anchors += (centres + centres[-1:] * PER_LEVEL)[:PER_LEVEL]  # of equal anchors, only the first is ever positive
         ordered = ordered[~suited]
     return anchors
 

@@ -1,0 +1,1 @@
+"""The letterbox, the affine warp and the colour changes."""
