@@ -7,10 +7,26 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from project.errors import UserError
+
 PathLike = str | os.PathLike[str]
 
 # Held as a lock by the run that writes a folder. Scans pass over folders that have one.
 RUN_MARKER = ".quintet-run"
+_JSON_ESCAPES = "backslashreplace"  # a file name that is not UTF-8 gets escapes, which Python reads back as that name
+
+_keeps_existing = False
+
+
+@contextmanager
+def keeping_existing_files(keep: bool = True) -> Iterator[None]:
+    """Have `atomic`, through which all outputs are written, refuse to replace a file."""
+    global _keeps_existing
+    earlier, _keeps_existing = _keeps_existing, keep
+    try:
+        yield
+    finally:
+        _keeps_existing = earlier
 
 
 def absolute(path: PathLike) -> str:
@@ -22,6 +38,8 @@ def absolute(path: PathLike) -> str:
 def atomic(path: PathLike) -> Iterator[Path]:
     """Yield a hidden path beside `path`, with its ending, and move it over `path` once the block succeeds."""
     target = Path(path)
+    if _keeps_existing and target.exists():
+        raise UserError(f"{target} exists. Choose another name or folder, or add --overwrite.")
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".partial-{target.name}")
     partial.unlink(missing_ok=True)
@@ -48,9 +66,10 @@ def write_arrays(path: PathLike, arrays: Mapping[str, Any], compressed: bool = F
 
 
 def write_json(path: PathLike, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+    with atomic(path) as partial:
+        partial.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", "utf-8", _JSON_ESCAPES)
 
 
 def write_json_lines(path: PathLike, values: Iterator[Any] | list[Any]) -> None:
-    with atomic(path) as partial, partial.open("w", encoding="utf-8", errors="surrogateescape") as file:
+    with atomic(path) as partial, partial.open("w", encoding="utf-8", errors=_JSON_ESCAPES) as file:
         file.writelines(json.dumps(value, ensure_ascii=False) + "\n" for value in values)

@@ -10,6 +10,7 @@ from pathlib import Path
 from project.cli import console
 from project.cli.flags import check_output, parse_with, peek, program_parser
 from project.errors import UserError
+from project.files import keeping_existing_files
 
 
 def main() -> None:
@@ -41,7 +42,8 @@ def main() -> None:
         console.log.info(
             "This checkpoint is a demo's. It knows only generated scenes: train on your own data to use it."
         )
-    task.predict_to(arguments.inputs, arguments.output, **options)
+    with keeping_existing_files(not arguments.overwrite):
+        task.predict_to(arguments.inputs, arguments.output, **options)
     console.log.info("Wrote %s", arguments.output)
 
 

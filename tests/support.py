@@ -51,6 +51,14 @@ class Habits(NamedTuple):
     collate: object = None  # for a DataLoader of that Dataset
 
 
+class DataSet(NamedTuple):
+    """What a task brings to the tests of its split."""
+
+    write: object  # (root, {name: (Pillow image of 64 x 64, label of 0 or 1)}): one file NAME.png each, with no splits
+    files: object  # gives the paths of the images behind a data module's `training` or `validation`
+    settings: tuple = ()
+
+
 def run(program, *arguments):
     """Run `python -m project.<program> *arguments` in this process."""
     output, argv, code = io.StringIO(), sys.argv, 0

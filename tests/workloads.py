@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 
-TINY, PREDICT, HABITS = {}, {}, {}
+TINY, PREDICT, HABITS, DATA_SETS = {}, {}, {}, {}
 for _file in sorted(Path(__file__).parent.glob("tasks/*/tiny.py")):
     _module = importlib.import_module(f"tests.tasks.{_file.parent.name}.tiny")
     TINY |= _module.TINY
     PREDICT |= _module.PREDICT
-    HABITS |= getattr(_module, "HABITS", {})
+    HABITS |= _module.HABITS
+    DATA_SETS |= getattr(_module, "DATA_SETS", {})
 
 each_task = pytest.mark.parametrize("task", TINY)

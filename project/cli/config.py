@@ -48,10 +48,12 @@ def compose(program: str, overrides: Sequence[str], config_dir: PathLike | None 
 def published_data(task: str) -> Config:
     """The data settings for a checkpoint that has none: those of the task's `original` recipe."""
     recipe = f"recipe={task}/original" if (CONF / f"recipe/{task}/original.yaml").exists() else f"task={task}"
-    return compose("train", [recipe, "data.root=."])["data"]
+    return compose("train", [recipe, "data.root=.", *(["recipe=null"] if recipe.startswith("task") else [])])["data"]
 
 
-def complete(program: str, composed: DictConfig, choices: Mapping[str, Any], overrides: Sequence[str]) -> Config:
+def complete(
+    program: str, composed: DictConfig, choices: Mapping[str, Any], overrides: Sequence[str], run_dir: str | None = None
+) -> Config:
     """Settle the task and recipe of what Hydra has composed, add the defaults, and return plain values."""
     task, recipe = choices.get("task"), choices.get("recipe")
     for group, choice in (("task", task), ("recipe", recipe)):
@@ -73,7 +75,15 @@ def complete(program: str, composed: DictConfig, choices: Mapping[str, Any], ove
     generates = composed.data.get("demo") and "data.demo" not in map(key_of, overrides)
     if recipe is None and composed.data.get("root") is None and not generates:
         return _compose(program, [*(o for o in overrides if key_of(o) != "recipe"), f"recipe={task}/demo"])
-    return {"task": task, "recipe": recipe} | _with_defaults(composed)
+    from project.engine.builder import choose_recipe
+
+    config = {"task": task, "recipe": recipe} | _with_defaults(composed)
+    if program != "train" or recipe is not None or "recipe" in map(key_of, overrides):
+        return config
+    chosen, reason = choose_recipe(config, map(key_of, overrides), run_dir or config["run"]["dir"])
+    if chosen is None:
+        return config
+    return _compose(program, [*overrides, f"recipe={chosen}"]) | {"recipe_reason": reason}
 
 
 def _compose(program: str, overrides: Sequence[str]) -> Config:
@@ -121,7 +131,7 @@ def _unknown_key(key: str, overrides: Sequence[str]) -> str:
     known = ["task", "recipe"]
     choices = [override.partition("=")[2] for override in overrides if key_of(override) in ("task", "recipe")]
     if choices and (task := re.split("[/,]", choices[0])[0]) in task_targets():
-        known += flattened(compose("train", [f"task={task}", "data.root=."]))
+        known += flattened(compose("train", [f"task={task}", "recipe=null", "data.root=."]))
     same_end = [name for name in known if name.endswith(f".{key.rpartition('.')[2]}")]
     hint = f" Did you mean {same_end[0]}?" if same_end else suggest(key, known)
     return f"{key} is not a setting.{hint} Add --help to the command to list them all."

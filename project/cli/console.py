@@ -1,5 +1,6 @@
 """What the programs print: the project's messages once each, no library chatter, and mistakes without a traceback."""
 
+import errno
 import logging
 import os
 import sys
@@ -80,6 +81,12 @@ def program() -> Iterator[None]:
         sys.exit(130)
     except (PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError) as error:
         _fail(f"Cannot use {error.filename}: {error.strerror}. Choose another path.")
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        _fail(
+            f"Cannot write {error.filename or 'a file'}: {error.strerror}. Free some space, and run the command again."
+        )
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, RuntimeError) and not any(s in str(error) for s in ("out of memory", "allocate memory")):
             raise

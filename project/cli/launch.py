@@ -19,6 +19,7 @@ from project.cli.config import complete, compose, explained, refuse_shadowed
 from project.cli.flags import peek
 from project.cli.jobs import inherited_job
 from project.cli.overrides import key_of, literal_path, prepare_overrides, sweeps
+from project.cli.sweep import check_sweep_folder, report_sweep, run_sweep_job
 from project.engine.configs import CONF, Config
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,7 @@ def _from_command_line(program: str) -> Config | None:
         folder = Path(named.get("hydra.sweep.dir") or named.get("run.dir") or default).expanduser().absolute()
         overrides.append(f"hydra.sweep.dir={literal_path(str(folder))}")
         flags.append("--multirun")
+        check_sweep_folder(folder)
     single: list[Config | Exception] = []
 
     def job(composed: DictConfig) -> float | None:
@@ -72,11 +74,8 @@ def _from_command_line(program: str) -> Config | None:
     finally:
         sys.argv[1:] = arguments
         HydraConfig.instance().cfg = None  # Lightning would otherwise add Hydra's keys to each rank's command
-    if folder is not None:
-        from project.cli.sweep import report_sweep
-
-        if not report_sweep(folder, launch_id):
-            sys.exit(1)
+    if folder is not None and not report_sweep(folder, launch_id):
+        sys.exit(1)
     return next((config for config in single if isinstance(config, dict)), None)
 
 
@@ -89,9 +88,7 @@ def _hydra_job(program: str, composed: DictConfig, launch_id: str, single: list[
         except Exception as error:  # raised outside Hydra, which would print a message of its own
             single.append(error)
         return None
-    from project.cli.sweep import run_sweep_job
-
-    return run_sweep_job(program, complete(*arguments), launch_id)
+    return run_sweep_job(program, complete(*arguments, state.runtime.output_dir), launch_id)
 
 
 def _show_settings(config: Config, with_meanings: bool) -> None:

@@ -1,4 +1,4 @@
-"""The `train/` and `val/` convention, and classes named by folders."""
+"""The `train/` `val/` and `test/` convention, and classes named by folders."""
 
 from pathlib import Path
 
@@ -7,11 +7,11 @@ import numpy as np
 from project.data.scan import subfolder
 from project.data.store.pack import Pack
 
-_VALIDATION_NAMES = ("val", "valid", "validation", "test")
+_VALIDATION_NAMES = ("val", "valid", "validation")
 
 
 def split_names(split: str) -> tuple[str, ...]:
-    """What a split may be called on disk, best first. With nothing else, `test` serves for validation."""
+    """What a split may be called on disk, best first."""
     return _VALIDATION_NAMES if split == "val" else ("train", "training") if split == "train" else (split,)
 
 

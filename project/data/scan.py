@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +22,7 @@ IMAGE_ENDINGS = frozenset(
     for ending in ("jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "heic", "heif", "avif")
 ) | {".ppm", ".pgm"}
 VIDEO_ENDINGS = frozenset({".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".mts", ".wmv"})
-_SYSTEM_FILES = frozenset({"__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir"})
+_SYSTEM_FILES = frozenset({"__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir", ".git", ".ipynb_checkpoints"})
 
 
 def ending(name: str) -> str:
@@ -63,12 +64,14 @@ def existing_folder(path: PathLike, key: str = "data.root") -> Path:
 
 def subfolders(root: Path) -> list[str]:
     """The names of the folders in `root` that a scan would enter."""
-    names = (entry.name for entry in os.scandir(root) if entry.is_dir())
-    return sorted(
-        name
-        for name in names
-        if name[0] != "." and name not in _SYSTEM_FILES and not (root / name / RUN_MARKER).exists()
-    )
+    names = (entry.name for entry in os.scandir(root) if os.path.isdir(entry))
+    return sorted(name for name in names if name not in _SYSTEM_FILES and not _reason_to_skip(os.path.join(root, name)))
+
+
+def _reason_to_skip(folder: str) -> str | None:
+    if os.path.basename(folder)[0] == ".":
+        return "hidden"
+    return "a run's folder" if os.path.exists(os.path.join(folder, RUN_MARKER)) else None
 
 
 def subfolder(root: Path, *names: str) -> Path | None:
@@ -80,21 +83,29 @@ def subfolder(root: Path, *names: str) -> Path | None:
 def scan(root: Path, endings: Collection[str] = IMAGE_ENDINGS, quiet: bool = False) -> Listing:
     """List the files with one of `endings` in and below `root`, sorted by folder and name, following links."""
     passed_over: Counter[str] = Counter()
+    skipped: list[str] = []
 
     def walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[list[str]]:
-        real = os.path.realpath(folder)
-        if real in ancestors or (prefix and os.path.exists(os.path.join(folder, RUN_MARKER))):
+        real, files, folders = os.path.realpath(folder), [], []
+        reason = "a link to a folder above it" if real in ancestors else prefix and _reason_to_skip(folder)
+        if not reason and prefix and not os.access(folder, os.R_OK | os.X_OK):
+            reason = "no permission to read it"
+        if reason:
+            skipped.append(f"{prefix} ({reason})")
             return
-        files, folders = [], []
         with os.scandir(folder) as entries:
             for entry in entries:
-                name = entry.name
-                if name[0] == "." or name in _SYSTEM_FILES:
+                if (name := entry.name) in _SYSTEM_FILES:
                     continue
-                if entry.is_dir():
+                # Unlike the entry's own method, `isdir` does not raise on a link that leads in a circle.
+                if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
                     folders.append(name)
+                elif name[0] == ".":
+                    continue
                 elif name[name.rfind(".") :].lower() in endings:
                     files.append(prefix + name)
+                elif entry.is_symlink() and not os.path.exists(entry):
+                    skipped.append(f"{prefix}{name} (a broken link)")
                 else:
                     passed_over[ending(name)] += 1
         yield sorted(files)
@@ -103,6 +114,8 @@ def scan(root: Path, endings: Collection[str] = IMAGE_ENDINGS, quiet: bool = Fal
 
     listing = _stamp(root, walk(str(root), "", frozenset()))
     listing.passed_over = passed_over
+    if skipped and not quiet:
+        log.info("Passed over these folders in %s: %s", root, format_list(skipped, 10))
     if passed_over and len(listing) and not quiet:
         log.info("Passed over other files in %s: %s", root, listing.others())
     return listing
@@ -123,24 +136,44 @@ def no_files(listing: Listing, what: str) -> UserError:
 
 def listed(root: Path, names: Iterable[str]) -> Listing:
     """The listing of files that a table names, in that order. A missing file turns up as unreadable in the pack."""
-    return _stamp(root, [list(names)])
+    spelling = DiskSpelling(root)
+    return _stamp(root, [list(map(spelling, names))])
+
+
+class DiskSpelling:
+    """Gives a relative path as the disk spells it. macOS stores an accent apart from its letter, and tables do not."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._folders: dict[str, dict[str, str]] = {}
+
+    def __call__(self, name: str) -> str:
+        if name.isascii() or os.path.lexists(os.path.join(self.root, name)):
+            return name
+        folder, slash, last = name.rpartition("/")
+        folder = self(folder) + slash
+        if folder not in self._folders:
+            path = os.path.join(self.root, folder)
+            self._folders[folder] = {normalize("NFC", n): n for n in (os.listdir(path) if os.path.isdir(path) else ())}
+        return folder + self._folders[folder].get(normalize("NFC", last), last)
 
 
 def _stamp(root: Path, groups: Iterable[list[str]]) -> Listing:
     fingerprint, chunks, size = hashlib.sha256(), [], 0
     base = os.open(root, os.O_RDONLY)  # names are looked up from here, which spares walking the root's path each time
 
-    def stamp(name: bytes) -> tuple[int, int]:
+    def stamp(name: bytes) -> tuple[int, int, int]:
         try:
             status = os.stat(name, dir_fd=base)
         except (OSError, ValueError):
-            return 0, 0
-        return status.st_size, status.st_mtime_ns
+            return 0, 0, 0
+        # Programs can set the modification time back, but not the change time.
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     try:
         for names in groups:
             encoded = list(map(os.fsencode, names))
-            stamps = np.array(list(map(stamp, encoded)), np.int64).reshape(-1, 2)
+            stamps = np.array(list(map(stamp, encoded)), np.int64).reshape(-1, 3)
             fingerprint.update(b"\0".join(encoded) + stamps.tobytes())
             chunks.append(pa.array(encoded, pa.large_binary()))
             size += int(stamps[:, 0].sum())

@@ -52,7 +52,10 @@ def _scramble(state: np.ndarray) -> np.ndarray:
 
 
 def hold_out(count: int, fraction: float, seed: int, strata: np.ndarray | None = None) -> np.ndarray:
-    """Mark `fraction` of `count` things, or of each stratum: of two or more, at least one and never all."""
+    """Mark `fraction` of `count` things, or of each stratum: of two or more, at least one and never all.
+
+    This goes by position, so it suits only things whose order never changes. Files are split by `splits.Splitter`.
+    """
     strata = np.zeros(count, np.int64) if strata is None else strata
     order = np.lexsort((uniform(mix(seed, "split"), np.arange(count), 1)[:, 0], strata))
     _, starts, sizes = np.unique(strata[order], return_index=True, return_counts=True)

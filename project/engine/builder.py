@@ -3,9 +3,10 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from logging.handlers import BufferingHandler
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,16 +14,21 @@ from lightning import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 
+from project.data.split_record import SplitRecord
 from project.data.store.cache import digest
 from project.engine.arguments import construct, constructor_defaults, locate, to_builtin
+from project.engine.checkpoint.extra_state import EXTRA_STATE, decode_extra_state
 from project.engine.checkpoint.files import read_checkpoint
 from project.engine.checkpoint.loading import restore_task
 from project.engine.checkpoint.migrations import ENTRY
 from project.engine.compile import Compiler
-from project.engine.configs import Config
+from project.engine.configs import Config, flattened
 from project.engine.datamodule import DataModule
+from project.engine.devices import device_type
 from project.engine.optim.optimizer import OptimizerSettings
 from project.engine.optim.schedule import Schedule
+from project.engine.recipes import Situation, stored_config
+from project.engine.run_folder import RunFolder
 from project.engine.task import Task
 from project.engine.trainer import RunSettings, RunTrainer, instantiate
 from project.errors import UserError
@@ -52,20 +58,39 @@ def default_settings(model_target: str | None, data_target: str | None) -> Confi
     } | defaults
 
 
+def choose_recipe(config: Config, given: Iterable[str], run_dir: object) -> tuple[str | None, str]:
+    """The recipe for a run that names none, and a line that says why. `given` are the keys that the user has set."""
+    if stored := stored_config(run_dir):  # a run resumes as it began
+        return stored["recipe"] if stored["task"] == config["task"] else None, ""
+    if not (root := Path(str(config["data"]["root"])).expanduser()).exists():
+        return None, ""
+    settings = flattened(config) | {"optimizer": config["optimizer"]["name"]}
+    chosen = {key: value for name in given for key, value in settings.items() if f"{key}.".startswith(f"{name}.")}
+    situation = Situation(root, device_type(config["trainer"]["accelerator"]), chosen)
+    if (choice := locate(config["model"]["_target_"], Task).choose_recipe(situation)) is None:
+        return None, ""
+    other = f"To choose another, add one such as recipe={choice.alternative}."
+    return choice.recipe, f"Using recipe={choice.recipe}, because {choice.reason}. {other}"
+
+
 def build_run(config: Config) -> Run:
     """Build a training run. The data is read here, before any rank is launched, so that a mistake is reported once."""
+    reason = config.pop("recipe_reason", "")
     with _trainer_for(config, "") as trainer:
+        if reason:
+            log.info(reason)
         folder = trainer.folder
         model, data = _model(config), _data(config["data"], trainer)
         config["data"]["root"] = data.arguments["root"]
-        stored = read_checkpoint(folder.last)[ENTRY] if folder.last.exists() else None
-        if stored:
-            folder.check_continues(stored["config"], config)
+        stored = None
+        if folder.last.exists():
+            stored, model.split_record = _stored_run(folder, config, type(data))
+        data.honour(model.split_record if stored else model.known_split())
         data.setup("fit")
         batch = data.global_batch(trainer.world_size)
         torch.manual_seed(config["seed"])
         if stored:
-            _check_resumable(stored, data, trainer)
+            _check_resumable(stored, model.split_record, data, trainer)
             model.create(stored["facts"])
         model.prepare(data, training=not stored)  # a resumed run keeps its facts
         data.follow(model.facts)
@@ -91,13 +116,10 @@ def build_evaluation(config: Config, published_data: Callable[[str], Config]) ->
     """
     model = _restore(config, published_data) if config["checkpoint"] else None
     with _trainer_for(config, "-evaluate") as trainer:
-        if trainer.folder.checkpoints.exists():
-            raise UserError(
-                f"{trainer.folder.path} holds a training run, whose scores would be lost. Use another run.dir."
-            )
         if model is None and config["model"].get("weights") is None:
             raise UserError("There are no weights to evaluate. Give checkpoint=FILE or model.weights=pretrained.")
         model, data = model or _model(config), _data(config["data"], trainer)
+        data.honour(model.known_split())
         data.setup("validate")
         torch.manual_seed(config["seed"])
         model.prepare(data, training=False)
@@ -121,6 +143,8 @@ def _restore(config: Config, published_data: Callable[[str], Config]) -> Task:
         inherited = {"root": None} | data["arguments"] | {"_target_": data["class"], "workers": None, "cache_gb": None}
     if "root" in config["data"] and absolute(config["data"]["root"] or "") != inherited["root"]:
         inherited |= dict.fromkeys(locate(inherited["_target_"], DataModule).of_root)
+    if config["trainer"]["precision"] == "auto" and checkpoint[ENTRY]["config"]:
+        config["trainer"]["precision"] = checkpoint[ENTRY]["config"]["trainer"]["precision"]
     config.update(task=task, data=inherited | config["data"], model=to_builtin(model.hparams))
     return model
 
@@ -139,8 +163,29 @@ def _data(settings: Config, trainer: RunTrainer) -> DataModule:
     return data
 
 
-def _check_resumable(stored: dict[str, Any], data: DataModule, trainer: RunTrainer) -> None:
-    folder, position = trainer.folder, stored["position"]
+def _stored_run(folder: RunFolder, config: Config, data_class: type[DataModule]) -> tuple[dict[str, Any], SplitRecord]:
+    """The entry and the split record of the folder's last checkpoint, which `config` must continue."""
+    checkpoint = read_checkpoint(folder.last)
+    stored = checkpoint[ENTRY]
+    # Data may move. Whether it is the same data shows once it has been read.
+    roots = ((stored["config"] or config)["data"]["root"], config["data"]["root"])
+    moved = None not in roots and roots[0] != roots[1]
+    folder.check_continues(stored["config"], config, [f"data.{key}" for key in ("root", *data_class.of_root) if moved])
+    return stored, decode_extra_state(checkpoint["state_dict"][EXTRA_STATE])[1]
+
+
+def _check_resumable(stored: dict[str, Any], record: SplitRecord, data: DataModule, trainer: RunTrainer) -> None:
+    folder, position, old_root = trainer.folder, stored["position"], stored["data"]["arguments"]["root"]
+    if old_root != data.arguments["root"]:
+        if data.split_record and record.trained.size:
+            same = data.split_record.trained.size < 1.5 * record.trained.size
+        else:
+            same = not os.path.exists(old_root)
+        if not same:
+            raise UserError(
+                f"The run in {folder.path} was trained on {old_root}, and data.root holds other data. "
+                f"Choose a new run.dir, and add model.weights={folder.shown(folder.last)}."
+            )
     if stored["data"]["size"] != len(data.training):
         raise UserError(
             f"The run in {folder.path} had {stored['data']['size']:,} training samples, and now there are "
@@ -171,6 +216,8 @@ def _trainer_for(config: Config, suffix: str) -> Iterator[RunTrainer]:
     logging.getLogger("project").addHandler(buffer)
     try:
         trainer = RunTrainer(config, construct(RunSettings, config["run"], "run"))
+        if trainer.is_global_zero:
+            trainer.folder.check_writable(config)
         trainer.earlier_messages = buffer.buffer
         yield trainer
     except BaseException:

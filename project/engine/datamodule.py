@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
@@ -10,15 +10,18 @@ from typing import Annotated, Any, ClassVar, Self
 import numpy as np
 import torch
 from lightning import LightningDataModule, Trainer
-from pydantic import BeforeValidator, InstanceOf, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, Field, InstanceOf, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch.utils.data import Dataset, IterableDataset
 
 from project import resources
+from project.data import seeding
 from project.data.datasets import DatasetSamples
 from project.data.loader import Loader
 from project.data.samples import Batch, Request, Samples, training_batches, validation_batches
 from project.data.scan import Listing, existing_folder
 from project.data.seeding import hold_out
+from project.data.split_record import SplitRecord
+from project.data.splits import P, Splitter, content_key
 from project.data.store.pack import Pack
 from project.data.store.packing import Source
 from project.data.transforms.pipelines import describe
@@ -45,6 +48,8 @@ class DataModule(LightningDataModule):
         are generated.
     split: the split that is scored.
     val_fraction: the share held out where the data has no such split.
+    folds, fold: for cross-validation, hold out this one of so many parts of the training data, counted from 0.
+    validate_on_test: where there is no validation split, let the test split pick the best checkpoint.
     batch_size: over all devices, before accumulation.
     val_batch_size: on each device; by default `batch_size`, up to 256.
     augment: `None` for the task's own pipeline, or a list of albumentations steps or of torchvision transforms.
@@ -60,6 +65,9 @@ class DataModule(LightningDataModule):
     _: KW_ONLY
     split: str = "val"
     val_fraction: Fraction = 0.1
+    folds: Annotated[int, Field(ge=2)] | None = None
+    fold: NonNegativeInt = 0
+    validate_on_test: bool = False
     batch_size: PositiveInt = 256
     val_batch_size: PositiveInt | None = None
     image_size: PositiveInt = 224
@@ -76,7 +84,12 @@ class DataModule(LightningDataModule):
         declaring = next(kind for kind in type(self).__mro__ if "__dataclass_fields__" in vars(kind))
         given = {field.name: getattr(self, field.name) for field in fields(self) if field.init}
         vars(self).update(validate_arguments(constructor_parameters(declaring), given, "data."))
+        if self.fold >= (self.folds or 1):
+            raise UserError(f"data.fold={self.fold} needs data.folds above it. Folds are counted from 0.")
+        self._known = SplitRecord()  # that of the weights at hand
         self.save_hyperparameters(self.arguments, logger=False)
+        self.split_record: SplitRecord | None  # that of weights trained on this data
+        self.validation_key: int | None  # changes when the scored samples do
         self._testing: Self | None
         self._forget_data()
 
@@ -85,7 +98,7 @@ class DataModule(LightningDataModule):
     def read(self, root: Path, training: bool) -> None:
         """Set `self.validation` and, if `training`, `self.training`, each to `Samples`. Validation may be `None`.
 
-        Where the data has no split of the name `self.split`, raise `MissingSplit`.
+        `choose` says which samples those are.
         """
         raise NotImplementedError
 
@@ -97,6 +110,24 @@ class DataModule(LightningDataModule):
         """Follow what the model knows, such as its class list. This is called before each loader is made."""
 
     # What it can use.
+
+    def choose(
+        self, root: Path, find: Callable[[str], P | None], training: bool, with_training: bool = False, **settings: Any
+    ) -> tuple[P | None, P | None]:
+        """The samples to train on and those to score, without damaged ones. See `Splitter` for the arguments."""
+        usual: dict[str, Any] = {
+            "seed": self.seed,
+            "fraction": self.val_fraction,
+            "folds": self.folds,
+            "fold": self.fold,
+        }
+        usual["validate_on_test"] = self.validate_on_test
+        splitter = Splitter(find, root, self._known, self.problems, **usual | settings)
+        choice = splitter.for_training(self.split) if training else splitter.for_scoring(self.split, with_training)
+        self.scored_name, self.split_record, self.has_test = choice.name, choice.record, choice.has_test
+        self.validation_key = None if choice.scored is None else content_key(choice.scored.identities())
+        self.records |= choice.lists
+        return choice.training, choice.scored
 
     def pack(self, source: Source | Listing, short_side: int | None = None) -> Pack:
         """Open a pack with this module's settings. Its decoded images are kept if they fit what memory is left."""
@@ -147,6 +178,17 @@ class DataModule(LightningDataModule):
             raise UserError(f"{len(self.training)} training samples are too few for {world} devices. Use fewer.")
         return min(self.batch_size, len(self.training) - len(self.training) % world)
 
+    def honour(self, record: SplitRecord) -> None:
+        """Score nothing that `record` has as trained on. Data that was split without it is read again."""
+        if record.as_bytes in (self._known.as_bytes, (self.split_record or self._known).as_bytes):
+            return
+        self._known = record
+        if self.split_record is not None:
+            stage = "fit" if self._read_for_training else "validate"
+            self.teardown(stage)
+            self._forget_data()
+            self._read(stage)
+
     def follow(self, facts: dict[str, Any]) -> None:
         if not self.holds_dataset:
             self.adopt(facts)
@@ -162,42 +204,29 @@ class DataModule(LightningDataModule):
         """This data with its test split as the scored one. Where there is none, the validation split stays."""
         if self._testing is None:
             self._testing = self
-            if self.split == "val":
+            names_test = self.split.lower().startswith("test")
+            if self.split == "val" or (names_test and self._read_for_training):
                 other = copy.copy(self)
+                other.split, other._known = self.split if names_test else "test", self.split_record or self._known
                 other._forget_data()
-                other.split, other._testing = "test", other
                 try:
-                    other.setup("validate")
+                    other._read("validate")
                     self._testing = other
                 except MissingSplit:
                     log.info("The data has no test split, so its validation split is used.")
         self._testing.trainer = self.trainer
-        self._testing.setup("validate")
+        self._testing._read("validate")
         return self._testing
 
     # Lightning's hooks.
 
     def setup(self, stage: str) -> None:
+        if known_split := getattr(self.trainer and self.trainer.lightning_module, "known_split", None):
+            self.honour(known_split())
         if stage in ("test", "predict"):
             self.for_testing()
-            return
-        training = stage == "fit"
-        if self.training or (self.validation and not training):
-            return
-        if self.root is None and self.demo is None:
-            raise UserError("This recipe has no data of its own. Add data.root=FOLDER.")
-        if self.holds_dataset:
-            root: Any = "The Dataset"
-            self._read_datasets(training)
         else:
-            root = self.demo_root(self.demo or 0) if self.root is None else existing_folder(self.root)  # type: ignore[arg-type]
-            shared_out = _MEMORY_SHARE * resources.memory() / (self.trainer.num_devices if self.trainer else 1)
-            self.memory = shared_out if self.cache_gb is None else self.cache_gb * 1e9
-            self.read(root, training)
-        if training and not self.training:
-            raise UserError(f"{root} has no samples left to train on. Add data, or lower data.val_fraction.")
-        if not training and not self.validation:
-            raise MissingSplit(f"{root} has no samples in the split {self.split}. Check data.root and data.split.")
+            self._read(stage)
 
     def train_dataloader(self) -> Loader:
         self._follow_model()
@@ -257,6 +286,31 @@ class DataModule(LightningDataModule):
         self.memory = 0.0  # bytes that are still free for decoded images
         self._loaders: list[Loader] = []
         self._testing = None
+        self._read_for_training = False
+        self.scored_name = self.split  # the prefix of the scores
+        self.split_record = None
+        self.validation_key = None
+        self.has_test = False
+
+    def _read(self, stage: str) -> None:
+        training = stage == "fit"
+        if self._read_for_training or (self.validation and not training):
+            return
+        if self.root is None and self.demo is None:
+            raise UserError("This recipe has no data of its own. Add data.root=FOLDER.")
+        if self.holds_dataset:
+            root: Any = "The Dataset"
+            self._read_datasets(training)
+        else:
+            root = self.demo_root(self.demo or 0) if self.root is None else existing_folder(self.root)  # type: ignore[arg-type]
+            shared_out = _MEMORY_SHARE * resources.memory() / (self.trainer.num_devices if self.trainer else 1)
+            self.memory = shared_out if self.cache_gb is None else self.cache_gb * 1e9
+            self.read(root, training)
+        if training and not self.training:
+            raise UserError(f"{root} has no samples left to train on. Add data, or lower data.val_fraction.")
+        if not training and not self.validation:
+            raise MissingSplit(f"{root} has no samples in the split {self.split}. Check data.root and data.split.")
+        self._read_for_training = training
 
     def _read_datasets(self, training: bool) -> None:
         datasets: dict[str, Any] = self.root if isinstance(self.root, dict) else {"train": self.root}
@@ -268,12 +322,17 @@ class DataModule(LightningDataModule):
         if "val" not in parts and "train" in parts:
             whole = parts["train"]
             held = hold_out(len(whole), 0.1 if self.val_fraction is None else self.val_fraction, self.seed)
+            if self.folds:
+                held = seeding.generator(self.seed, "folds").permutation(len(whole)) % self.folds == self.fold
             parts |= {"train": replace(whole, rows=whole.rows[~held]), "val": replace(whole, rows=whole.rows[held])}
+        self.has_test = "test" in parts
         self.training, self.validation = parts.get("train") if training else None, parts.get(self.split)
 
     def _follow_model(self) -> None:
-        if facts := getattr(self.trainer and self.trainer.lightning_module, "facts", None):
-            self.follow(facts)
+        model: Any = self.trainer and self.trainer.lightning_module
+        if hasattr(model, "known_split"):
+            self.honour(model.known_split())  # Lightning loads a checkpoint only after `setup`
+            self.follow(model.facts)
 
     def _in_order(self, samples: Samples, rank: int, world: int, padded: bool) -> Loader:
         batches = validation_batches(len(samples), self._val_batch_size, rank, world)

@@ -1,11 +1,11 @@
 """The base of every task's LightningModule."""
 
-import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
@@ -22,11 +22,13 @@ from project.data import seeding
 from project.data.datasets import DatasetSamples, named_parts
 from project.data.loader import Loader
 from project.data.samples import Batch, Samples
+from project.data.split_record import SplitRecord
 from project.engine import lightning_internals
 from project.engine.arguments import builtin_items, check_arguments, construct, constructor_calls, to_builtin
 from project.engine.backbones import set_memory_format
 from project.engine.callbacks.task_driver import TaskDriver
 from project.engine.checkpoint import entry as checkpoint_entry
+from project.engine.checkpoint.extra_state import EXTRA_STATE, decode_extra_state, encode_extra_state
 from project.engine.checkpoint.files import read_checkpoint, write_checkpoint
 from project.engine.checkpoint.migrations import ENTRY, migrate
 from project.engine.checkpoint.position import Position
@@ -35,10 +37,12 @@ from project.engine.compile import Compiler
 from project.engine.datamodule import DataModule
 from project.engine.devices import Precision, SyncNorms, autocast, reuse_freed_memory
 from project.engine.distributed import broadcast_buffers, from_all_ranks
+from project.engine.intervals import Interval
 from project.engine.loss_log import Diverged, LossLog
 from project.engine.optim.optimizer import OptimizerSettings, ParameterGroup, clip_gradients
 from project.engine.optim.run_length import RunLength
 from project.engine.optim.schedule import Schedule, ScheduleLR
+from project.engine.recipes import RecipeChoice, Situation
 from project.engine.scoring import Metrics, Rows, Scorer
 from project.engine.user_data import UserBatches, sample_indices
 from project.errors import SharedError, UserError
@@ -73,7 +77,8 @@ class Task(LightningModule):
     default_schedule: ClassVar[dict[str, Any]] = {}
     # By default, batch norm is synchronised where a device has fewer samples than this: its statistics would be noisy.
     sync_norms_below: ClassVar[float] = 32
-    baseline: ClassVar[str] = ""  # the score of a trivial method, which the `monitor` score should beat
+    baseline: str = ""  # the score of a trivial method, which the `monitor` score should beat
+    baseline_advice: ClassVar[str] = "Train for longer, add data, or start from pretrained weights."
     batch_keys: ClassVar[tuple[str, ...]] = ("image",)  # the names of a tuple's parts, in the user's own batches
     outputs: ClassVar[tuple[str, ...]] = ()  # the endings that `predict_to` writes, the usual one first
     predict_example: ClassVar[str] = "IMAGE"  # what stands between the checkpoint and --output in a typical command
@@ -102,6 +107,7 @@ class Task(LightningModule):
         self.rows: Rows = {}
         self.config: dict[str, Any] | None = None  # the run's whole configuration, where there is one
         self.trained_on: dict[str, Any] | None = None  # the data module's class, arguments and size
+        self.split_record = SplitRecord()  # which images the weights have seen
         self.predict_precision: Precision = "auto"
         self.compiler, self.position, self.loss_log = Compiler(), Position(), LossLog()
         self.data = None
@@ -118,6 +124,11 @@ class Task(LightningModule):
     def monitor(self) -> tuple[str, Literal["min", "max"]]:
         """The score, without its prefix, that picks the best checkpoint and ranks a sweep."""
         return "loss", "min"
+
+    @classmethod
+    def choose_recipe(cls, situation: Situation) -> RecipeChoice | None:
+        """The recipe for a command that names none. `None` leaves the constructors' defaults."""
+        return None
 
     def derive(self, data: Any, inherited: Facts | None) -> Facts:
         """Plain values that the network and `predict` need from the data. `inherited` is a warm start's."""
@@ -187,6 +198,10 @@ class Task(LightningModule):
         """Further scores, without a prefix, from the whole split's rows. `rows["index"]` says which sample each is."""
         return {}
 
+    def interval(self, score: float, rows: Rows) -> Interval | None:
+        """The 95% interval of the `monitor` score, by one of the functions in `intervals`."""
+        return None
+
     def panel(self, rows: Rows) -> np.ndarray | None:
         """A picture of the results, uint8 (H, W, 3). Only rank 0 is asked, and only where there is `self.data`."""
         return None
@@ -254,7 +269,7 @@ class Task(LightningModule):
     @property
     def split_name(self) -> str:
         """The prefix of the scores."""
-        return self._datamodule.split if self._datamodule else "test" if self.trainer.testing else "val"
+        return self._datamodule.scored_name if self._datamodule else "test" if self.trainer.testing else "val"
 
     @property
     def compiles(self) -> bool:
@@ -295,6 +310,31 @@ class Task(LightningModule):
                     callback.stop_if_asked(self.trainer, self)
         loader.close()
 
+    def score_again(self, limit: int | float) -> None:
+        """Validate outside Lightning's loops, on as many batches as `limit_val_batches=limit` would."""
+        batches = len(self.data.ordered(self.data.validation))
+        scorer = Scorer(lambda: {**self.configure_metrics(), **self.metrics}, self.device)
+        with self.predicting():
+            for batch in islice(
+                self.batches_of(self.data.validation), limit if isinstance(limit, int) else int(limit * batches)
+            ):
+                self.measure_into(scorer, batch)
+            self.scores = self._scores_of(scorer, self.split_name)
+
+    def results(self) -> dict[str, Any]:
+        """The last scores, with what it takes to judge them."""
+        if not self.scores:
+            return {"scores": {}}
+        (name, mode), prefix = self.monitor, next(iter(self.scores)).partition("/")[0]
+        score = self.scores.get(f"{prefix}/{name}", math.nan)
+        interval = self.interval(score, self.rows) if math.isfinite(score) else None
+        judged = {"monitor": f"{prefix}/{name}", "mode": mode, "score": score, "interval": interval}
+        return judged | {
+            "baseline": f"{prefix}/{self.baseline}",
+            "samples": len(self.rows["index"]),
+            "scores": self.scores,
+        }
+
     def check_losses(self) -> None:
         """Bring `loss_log.means` up to date, and stop a run that has diverged. This waits for the device."""
         self.loss_log.reduce(self.trainer)
@@ -315,6 +355,7 @@ class Task(LightningModule):
         is_new = data is not self._datamodule
         if isinstance(data, DataModule):
             self._datamodule = data
+            data.honour(self.known_split())
             data.setup("fit" if training else "validate")
             if isinstance(samples := data.training or data.validation, DatasetSamples):
                 data = UserBatches(data.unsharded(samples), self.batch_keys, samples.dataset)
@@ -324,6 +365,14 @@ class Task(LightningModule):
             self._initialise(lambda inherited: derive(data, inherited))  # type: ignore[arg-type]
         elif training and is_new:
             self._adapt(to_builtin(derive(data, self.facts)))  # type: ignore[arg-type]
+
+    def known_split(self) -> SplitRecord:
+        """Which images the weights have seen: those of the network, or of the checkpoint that it will start from."""
+        if not hasattr(self, "net") and not self.split_record and (source := self.read_weights()):
+            self.split_record = replace(
+                decode_extra_state(source["state_dict"][EXTRA_STATE])[1], validates_on_test=False
+            )
+        return self.split_record
 
     def read_weights(self) -> dict[str, Any] | None:
         """The checkpoint that `weights` names, if it names one."""
@@ -337,6 +386,7 @@ class Task(LightningModule):
 
     def _initialise(self, derive: Callable[[Facts | None], Facts]) -> None:
         source = self.read_weights()
+        self.known_split()
         same_task = source is not None and source[ENTRY]["task"] == self.name
         self.create(derive(source[ENTRY]["facts"] if source and same_task else None), self.weights == "pretrained")
         if source:
@@ -371,11 +421,11 @@ class Task(LightningModule):
         self._run_length, self._began = RunLength(trainer), False
         if training:
             self.position, self.loss_log = Position(), LossLog()
-            self.trained_on = self._datamodule and self._datamodule.description()
 
     def begin_training(self) -> None:
         trainer, data = self.trainer, self._datamodule
-        if len(set(from_all_ranks((self.position.step, data and len(data.training))))) > 1:
+        self._note_data(data)
+        if len(set(from_all_ranks((self.position.step, data and (len(data.training), data.validation_key))))) > 1:
             raise SharedError(
                 "The ranks found different checkpoints or data. All nodes must share run.dir and the data."
             )
@@ -395,6 +445,10 @@ class Task(LightningModule):
             self.train()
         self._began = True
 
+    def _note_data(self, data: DataModule | None) -> None:
+        self.trained_on = data and data.description()  # type: ignore[assignment]
+        self.split_record = (data and data.split_record) or self.split_record  # type: ignore[assignment]
+
     def record_step(self) -> None:
         if self.global_step != self.position.step:
             self.position = Position.of(self.trainer)
@@ -407,13 +461,16 @@ class Task(LightningModule):
             return
         self.scores = {}
         for number, scorer in sorted(scorers.items(), reverse=True):  # the first loader's results are the ones kept
-            self.rows, self.metric_results = scorer.rows(), scorer.compute()
-            scalars = {name: value for name, value in self.metric_results.items() if np.prod(np.shape(value)) == 1}
-            prefix, scores = self.split_name + (f"_{number}" if number else ""), scalars | self.score(self.rows)
-            scores = {name: scores[name] for name in (self.monitor[0], self.baseline) if name in scores} | scores
-            self.scores = {f"{prefix}/{name}": float(value) for name, value in scores.items()} | self.scores
+            self.scores = self._scores_of(scorer, self.split_name + (f"_{number}" if number else "")) | self.scores
         self.position.validated = self.trainer.state.fn == "fit" and self.position.is_current(self.trainer)
         self.log_dict(self.scores, sync_dist=True)
+
+    def _scores_of(self, scorer: Scorer, prefix: str) -> dict[str, float]:
+        self.rows, self.metric_results = scorer.rows(), scorer.compute()
+        scores = {name: value for name, value in self.metric_results.items() if np.prod(np.shape(value)) == 1}
+        scores |= self.score(self.rows)
+        leading = {name: scores[name] for name in (self.monitor[0], self.baseline) if name in scores}
+        return {f"{prefix}/{name}": float(value) for name, value in (leading | scores).items()}
 
     # Lightning's hooks.
 
@@ -507,11 +564,10 @@ class Task(LightningModule):
     # Saving and loading.
 
     def get_extra_state(self) -> torch.Tensor:
-        """The facts, so that a `state_dict` is enough to build the network. As bytes, since tools expect tensors."""
-        return torch.tensor(np.frombuffer(json.dumps(self.facts).encode(), np.uint8))
+        return encode_extra_state(self.facts, self.split_record)
 
     def set_extra_state(self, state: torch.Tensor) -> None:
-        facts = json.loads(state.cpu().byte().numpy().tobytes())
+        facts, self.split_record = decode_extra_state(state)
         if hasattr(self, "net"):
             self.facts = facts
         else:

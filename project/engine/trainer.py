@@ -28,7 +28,10 @@ from project.engine.distributed import from_all_ranks
 from project.engine.lightning_internals import launched_ranks
 from project.engine.run_folder import RunFolder
 from project.errors import SharedError, Stopped, UserError
+from project.files import write_json
 from project.signals import handlers_restored, requeue
+
+log = logging.getLogger(__name__)
 
 _OBJECTS = ("accelerator", "strategy", "precision", "logger", "callbacks", "plugins", "profiler")
 # Arguments that would do nothing in a run, and what to do instead.
@@ -81,6 +84,22 @@ class RunTrainer(Trainer):
     def test(self, *args: Any, **kwargs: Any) -> Any:
         with self._holding_folder():
             return super().test(*args, **kwargs)
+
+    def test_best(self, model: Any, data: Any) -> None:
+        """Score the best checkpoint on the data's test split, if it has one and that has not been done."""
+        folder = self.folder
+        due = data.has_test and folder.best.exists() and "test" not in folder.read(folder.selection)
+        if not from_all_ranks(due and self.limit_test_batches != 0)[0]:
+            return
+        try:
+            data.for_testing().follow(model.facts)
+        except UserError as error:
+            log.warning("The test split is not scored. %s", error)
+            return
+        self.test(model, data, ckpt_path=folder.best, verbose=False)
+        if self.is_global_zero:
+            best = folder.read(folder.selection) or {"step": model.position.step, "scores": {}}
+            write_json(folder.selection, best | {"test": model.results()})
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         """As Lightning's, but where the file cannot be written, all ranks raise."""

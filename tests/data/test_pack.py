@@ -25,14 +25,22 @@ def test_scan_passes_over_litter_and_follows_links(messages):
     write_photos("elsewhere", 1)
     for litter in (".DS_Store", "b/._0.JPG", "notes.txt", "b/more.txt", "b/x.json"):
         Path("root", litter).write_text("litter")
-    for hidden in ("root/__MACOSX", "root/.git", "root/run"):
+    for hidden in ("root/__MACOSX", "root/.git", "root/run", "root/.22"):
         write_photos(hidden, 1)
     Path("root/run", RUN_MARKER).touch()
     Path("root/a").symlink_to("../elsewhere")
     Path("root/b/loop").symlink_to("..")
+    Path("root/circle").symlink_to("circle")
     Path("root/link.jpg").symlink_to("b/0.JPG")
     assert list(scan(Path("root"))) == ["link.jpg", "a/000.jpg", "b/0.JPG", "b/1.JPG", "é 照片/000.jpg"]
-    assert "2 .txt, 1 .json" in messages[0]
+    assert "2 .txt, 1 .json" in messages[1]
+    named = [
+        "circle (a broken link)",
+        ".22/ (hidden)",
+        "b/loop/ (a link to a folder above it)",
+        "run/ (a run's folder)",
+    ]
+    assert messages[0].endswith(": " + ", ".join(named))
 
 
 def test_name_that_is_not_utf8():

@@ -35,6 +35,7 @@ def test_tables_as_people_save_them(text):
     [
         ("path,label\na.jpg,x,y\n", "line 2: 3 cells"),
         ('path,label\na.jpg,"x\nb.jpg,y\n', "quotes"),
+        ('path,label\na.jpg,"x\nb.jpg,12"\n', "further rows"),
         ("a.jpg,x\n", "needs a header"),
         ("path,label,Label\na.jpg,x,y\n", "two columns"),
         ("path,label\n", "no rows"),
@@ -45,6 +46,16 @@ def test_tables_as_people_save_them(text):
 def test_ambiguous_table_names_the_cause(content, cause):
     with pytest.raises(UserError, match=cause):
         read(content)
+
+
+@pytest.mark.parametrize("last", ['the 12" pizza', 'a pizza of 12"'])
+def test_a_stray_quote_between_tabs_is_text(last):
+    labels = [row["label"] for _, row in read(f'path\tlabel\na\t"stop sign\nb\t"a ""cat"""\nc\t{last}\n')]
+    assert labels == ['"stop sign', 'a "cat"', last]
+
+
+def test_a_quoted_value_may_have_a_line_break():
+    assert read('path\tlabel\na\t"two\nlines"\n') == [(3, {"path": "a", "label": "two\nlines"})]
 
 
 def test_written_text_stays_text():

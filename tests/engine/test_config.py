@@ -170,8 +170,8 @@ def test_a_users_config_folder():
         "# @package _global_\ndefaults:\n  - /recipe/simclr/demo\ndata:\n  root: photos\ntrainer:\n  max_steps: 1\n"
     )
     Path("mine/recipe/simclr/own.yaml").write_text(recipe)
-    assert "27 training" in run("train", "recipe=simclr/own", "--config-dir", "mine").succeeded().text
-    assert len(project.build("recipe=simclr/own", config_dir="mine").data.training) == 27
+    assert "29 training and 1 validation" in run("train", "recipe=simclr/own", "--config-dir", "mine").succeeded().text
+    assert len(project.build("recipe=simclr/own", config_dir="mine").data.training) == 29
     Path("mine/recipe/simclr/bare.yaml").write_text("data:\n  root: photos\n")
     run("train", "task=simclr", "recipe=simclr/bare", "--config-dir", "mine").refused("@package _global_")
     Path("mine/recipe/simclr/demo.yaml").write_text(recipe)

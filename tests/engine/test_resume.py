@@ -145,5 +145,5 @@ def test_only_the_same_run_continues_in_a_folder():
     assert Path("run/config.yaml").read_text() == config
     run("train", *same, "trainer.max_epochs=3", "data.workers=1").succeeded()
     assert position("run")["step"] == 6 and len(list(Path("run/checkpoints").glob("epoch_*.ckpt"))) == 3
-    write_photos("photos/more", 5)
-    run("train", *same, "trainer.max_epochs=4").refused("27 training samples")
+    write_photos("photos/more", 5, seed=1)
+    run("train", *same, "trainer.max_epochs=4").refused("29 training samples")

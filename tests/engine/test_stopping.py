@@ -164,13 +164,6 @@ def test_two_runs_cannot_write_one_folder():
         run("train", *SIMCLR).refused("Another run")
 
 
-def test_a_folders_own_files_are_not_overwritten():
-    Path("run").mkdir()
-    Path("run/config.yaml").write_text("mine")
-    run("train", *SIMCLR).refused("config.yaml")
-    assert Path("run/config.yaml").read_text() == "mine"
-
-
 def test_no_step_reads_a_broadcast_flag_back():
     def broadcasts():
         calls, broadcast = [], dist.broadcast

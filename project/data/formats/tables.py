@@ -43,30 +43,41 @@ def read_table(
     """
     text = read_text(path)
     separator, header_line, header, indices = _find_header(path, text, columns, optional)
-    lines = io.StringIO(text)
-    reader = csv.reader(itertools.islice(lines, header_line, None), delimiter=separator, **_dialect(separator))
     rows = []
-    try:
-        for cells in reader:
-            line = header_line + reader.line_num
-            cells = [cell.strip() for cell in cells]
-            if not any(cells) or cells == header:
-                continue
-            if any(cells[len(header) :]):
-                raise UserError(
-                    f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}. "
-                    f"Put quotes around values that contain {separator!r}."
-                )
-            rows.append((line, {name: cells[index] if index < len(cells) else "" for name, index in indices.items()}))
-    except csv.Error as error:
-        raise UserError(f"{path}, line {header_line + reader.line_num}: {error}. Check its quotes.") from error
+    for line, cells in _records(path, list(io.StringIO(text))[header_line:], header_line, separator, len(header)):
+        cells = [cell.strip() for cell in cells]
+        if not any(cells) or cells == header:
+            continue
+        if any(cells[len(header) :]):
+            raise UserError(
+                f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}. "
+                f"Put quotes around values that contain {separator!r}."
+            )
+        rows.append((line, {name: cells[index] if index < len(cells) else "" for name, index in indices.items()}))
     if not rows:
         raise UserError(f"{path} has a header but no rows.")
     return rows
 
 
-def _dialect(separator: str) -> dict[str, Any]:
-    return {"skipinitialspace": True, "strict": separator != "\t"}
+def _records(path: PathLike, lines: list[str], above: int, separator: str, width: int) -> list[tuple[int, list[str]]]:
+    """Each row's line number and cells. No quote may swallow a row."""
+    reader, records = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), []
+    try:
+        for cells in reader:
+            if any("\n" in cell and cell.count(separator) >= max(width - 1, 1) for cell in cells):
+                raise csv.Error("a quoted value runs over what looks like further rows")
+            records.append((above + reader.line_num, cells))
+    except csv.Error as error:
+        if separator != "\t":
+            raise UserError(f"{path}, line {above + reader.line_num}: {error}. Check its quotes.") from error
+        # Most programs write tab-separated files without quoting, so there a stray quote is part of the text.
+        return [(number, list(map(_unquoted, line.split("\t")))) for number, line in enumerate(lines, above + 1)]
+    return records
+
+
+def _unquoted(cell: str) -> str:
+    quoted = re.fullmatch(r'"((?:[^"]|"")*)"', cell.strip())
+    return quoted[1].replace('""', '"') if quoted else cell
 
 
 def _find_header(

@@ -14,6 +14,7 @@ import pyarrow as pa
 import torch
 
 from project.data.decode import Kind, decode
+from project.data.fingerprints import Fingerprints
 from project.data.scan import Listing
 from project.data.store.decoded import DecodedCache
 from project.data.store.packing import BLOB, INDEX, Place, Source, build_pack
@@ -83,8 +84,11 @@ class Pack:
         encoded = self._index["group"].combine_chunks().dictionary_encode()
         return [os.fsdecode(group) for group in encoded.dictionary.to_pylist()], encoded.indices.to_numpy()
 
+    def fingerprints(self, rows: np.ndarray) -> Fingerprints:
+        return Fingerprints(self._column("digest")[rows], self._column("perceptual")[rows])
+
     def keys(self) -> np.ndarray:
-        """A number per row that follows its name and length, and so stays when the folder moves or others change."""
+        """A number per row that follows its name and length, by which checkpoints of format 1 list images."""
         names = (name.as_py() for name in self._index["name"])
         return np.fromiter(map(zlib.crc32, names), np.int64, len(self)) << 31 | self._length % 2**31
 
@@ -92,7 +96,7 @@ class Pack:
         """The file's bytes, as a read-only array."""
         offset, length = int(self._offset[row]), int(self._length[row])
         if self._in_place:
-            return np.frombuffer(Place(os.fsdecode(self._index["file"][int(row)].as_py()), offset, length)(), np.uint8)
+            return np.frombuffer(self._read_in_place(int(row), offset, length), np.uint8)
         return np.frombuffer(self._blob, np.uint8, length, offset)
 
     def encoded_tensors(self, rows: np.ndarray, threads: int) -> Sequence[torch.Tensor]:
@@ -147,6 +151,16 @@ class Pack:
 
     def _decode(self, row: int) -> np.ndarray:
         return decode(self.encoded(row), self.kind[row], self.orientation[row])
+
+    def _read_in_place(self, row: int, offset: int, length: int) -> bytes:
+        file = os.fsdecode(self._index["file"][row].as_py())
+        try:
+            data = Place(file, offset, length)()
+        except OSError as error:
+            raise UserError(f"Cannot read {file} any more: {error.strerror}. Put it back, and run again.") from error
+        if zlib.crc32(data) != self._index["checksum"][row].as_py():
+            raise UserError(f"{file} has changed since this run began. Run the command again to read it anew.")
+        return data
 
     def _column(self, name: str) -> np.ndarray:
         return self._index[name].to_numpy()

@@ -3,24 +3,27 @@
 import logging
 import math
 import os
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import cv2
+import numpy as np
 import pyarrow as pa
 from tqdm import tqdm
 
-from project.data.decode import Header, Kind, decode, encode_jpeg, inspect
+from project.data.decode import Header, Kind, decode, encode_jpeg, inspect, upright
+from project.data.fingerprints import fingerprint
 from project.data.scan import Listing
-from project.data.store.cache import cached, check_space, free_space
+from project.data.store.cache import cached, free_space, make_room, size_limit
 from project.data.threads import in_chunks, stream_map
 
 log = logging.getLogger(__name__)
 
 INDEX, BLOB = "index.arrow", "images.bin"
-_LAYOUT = 1  # raised when the files below change, so that older packs are rebuilt
+_LAYOUT = 2  # raised when the files below change, so that older packs are rebuilt
 _RESIZED_QUALITY = 90
 _MIN_BYTES_TO_ANNOUNCE = 1e8  # bytes
 _SCHEMA = pa.schema(
@@ -36,6 +39,9 @@ _SCHEMA = pa.schema(
         "width": pa.int32(),
         "orientation": pa.uint8(),
         "problem": pa.string(),
+        "digest": pa.uint64(),
+        "perceptual": pa.uint64(),
+        "checksum": pa.uint32(),  # of the bytes, by which a file that is read where it lies is checked
     }
 )
 
@@ -88,28 +94,34 @@ class Source:
 def build_pack(source: Source, short_side: int | None) -> Path:
     """Return the folder of `source`'s pack. With `short_side`, larger images are shrunk to it."""
     identity = (str(source.root.resolve()), source.variant, short_side)
-    return cached("packs", identity, (_LAYOUT, source.fingerprint), lambda folder: _write(source, short_side, folder))
+    version = (_LAYOUT, source.fingerprint)
+    return cached("packs", identity, version, lambda folder: _write(source, short_side, folder), source.root)
 
 
 def _write(source: Source, short_side: int | None, folder: Path) -> None:
     size = source.size
     if short_side and source.count:
         size = min(size, source.count * short_side**2)
-    in_place = source.placed and not short_side and (source.packed or size > free_space() // 2)
-    check_space((0 if in_place else size) + 200 * (source.count or 0), source.root)
+    in_place = source.placed and not short_side and (source.packed or size > min(free_space() // 2, size_limit() // 2))
+    make_room((0 if in_place else size) + 200 * (source.count or 0), source.root)
 
     if source.size > _MIN_BYTES_TO_ANNOUNCE:
         log.info("Checking and packing %s (%.1f GB). This is done once.", source.root, source.size / 1e9)
 
-    def prepare(item: Item) -> tuple[Item, bytes, Header]:
+    def prepare(item: Item) -> tuple[Item, bytes, Header, tuple[int, int]]:
         try:
             data = item.read()
         except (OSError, ValueError) as error:
-            return item, b"", Header(Kind.UNREADABLE, problem=getattr(error, "strerror", None) or str(error))
+            return item, b"", Header(Kind.UNREADABLE, problem=getattr(error, "strerror", None) or str(error)), (0, 0)
         header = inspect(data)
         if header.kind == Kind.UNREADABLE:
-            return item, b"", header
-        return item, *_shrink(data, header, short_side)
+            return item, b"", header, (0, 0)
+        pixels = decode(data, header.kind)
+        return (
+            item,
+            *_shrink(data, pixels, header, short_side),
+            fingerprint(pixels, upright(pixels, header.orientation)),
+        )
 
     # Small files go to the threads in chunks, which keeps the hand-over cheap and large ones out of memory.
     chunk = max(1, min(64, 2**20 * (source.count or 0) // max(source.size, 1)))
@@ -119,14 +131,14 @@ def _write(source: Source, short_side: int | None, folder: Path) -> None:
     )
     with (folder / BLOB).open("wb") as blob:
 
-        def store(item: Item, data: bytes, header: Header) -> tuple[object, ...]:
+        def store(item: Item, data: bytes, header: Header, hashes: tuple[int, int]) -> tuple[object, ...]:
             file, offset = "", blob.tell()
             if in_place and isinstance(item.read, Place):
                 file, offset = item.read.file, item.read.offset
             else:
                 blob.write(data)
             name, group, path = map(os.fsencode, (item.name, item.group, file))
-            return name, group, item.time, path, offset, len(data), *header
+            return name, group, item.time, path, offset, len(data), *header, *hashes, zlib.crc32(data) if file else 0
 
         batches = [
             pa.record_batch([list(column) for column in zip(*rows, strict=True)], schema=_SCHEMA)
@@ -140,11 +152,11 @@ def _write(source: Source, short_side: int | None, folder: Path) -> None:
         index.write_table(pa.Table.from_batches(batches, _SCHEMA).combine_chunks())
 
 
-def _shrink(data: bytes, header: Header, short_side: int | None) -> tuple[bytes, Header]:
+def _shrink(data: bytes, pixels: np.ndarray, header: Header, short_side: int | None) -> tuple[bytes, Header]:
     if not short_side or min(header.height, header.width) <= short_side:
         return data, header
     scale = short_side / min(header.height, header.width)
     height, width = round(header.height * scale), round(header.width * scale)
-    pixels = cv2.resize(decode(data, header.kind), (width, height), interpolation=cv2.INTER_AREA)
+    pixels = cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)
     kind = Kind.TRUNCATED_JPEG if header.kind == Kind.TRUNCATED_JPEG else Kind.BASELINE_JPEG
     return encode_jpeg(pixels, _RESIZED_QUALITY), Header(kind, height, width, header.orientation)

@@ -1,5 +1,6 @@
 """When checkpoints are saved: by the clock or by steps, at an epoch's end, at a new best score, and on a signal."""
 
+import copy
 import logging
 import math
 import time
@@ -10,6 +11,7 @@ import torch
 from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
+from project.engine.checkpoint.files import read_checkpoint
 from project.engine.distributed import from_all_ranks
 from project.engine.lightning_internals import skip_signal_broadcast, validate_now
 from project.engine.loss_log import Diverged
@@ -30,20 +32,27 @@ class CheckpointCallback(Checkpoint):
     def __init__(self, folder: RunFolder, enabled: bool, every_steps: int | None, keep_every: int | None) -> None:
         self.folder, self.enabled, self.every_steps, self.keep_every = folder, enabled, every_steps, keep_every
         self.best: float | None = None
+        self.validation: list[Any] | None = None  # what `best` was measured on
         self._saved_at = self._save_seconds = 0.0
         self._flag: StopFlag | None = None
         self._training = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best}
+        return {"best": self.best, "validation": self.validation}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.best = state_dict["best"]
+        self.best, self.validation = state_dict["best"], state_dict.get("validation")
 
     def on_fit_start(self, trainer: Trainer, task: Any) -> None:
         # Lightning leaves USR1 alone if it has a handler by now. Its own would call a barrier in mid-step.
         self._flag = StopFlag()
         self._flag.listen()
+        if task.data is not None:
+            validation = [task.data.validation_key, len(task.data.validation or ()), trainer.limit_val_batches]
+            changed = self.best is not None and self.validation not in (None, validation)
+            self.validation = validation
+            if changed:
+                self._measure_best_again(trainer, task)
 
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
         assert self._flag is not None
@@ -85,10 +94,10 @@ class CheckpointCallback(Checkpoint):
             self.best is None or (score >= self.best if mode == "max" else score <= self.best)
         ):
             self.best = score
+            if not from_all_ranks(self.folder.last.exists())[0]:
+                self._save(trainer, task, self.folder.last)  # a folder with a best.ckpt alone cannot be resumed
             self._save(trainer, task, self.folder.best)
-            if trainer.is_global_zero:
-                chosen = {"monitor": name, "mode": mode, "score": score, "step": trainer.global_step}
-                write_json(self.folder.selection, chosen)
+            self._note_best(trainer, task, trainer.global_step)
 
     def on_train_epoch_end(self, trainer: Trainer, task: Any) -> None:
         last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
@@ -99,11 +108,34 @@ class CheckpointCallback(Checkpoint):
         if self.keep_every and epoch % self.keep_every == 0 and task.position.ends_epoch:
             self._save(trainer, task, self.folder.checkpoints / f"epoch_{epoch:04}.ckpt")
         if ending and self.best is None:
+            if trainer.is_global_zero and self.enabled:
+                self.folder.selection.unlink(missing_ok=True)
             self._save(trainer, task, self.folder.best)  # with nothing to validate on, the last is the best
         # On a GPU, an epoch of a small set can be shorter than a save.
         affordable = (time.monotonic() - self._saved_at) * _MAX_SHARE_SAVING >= self._save_seconds
         if ending or task.position.validated or (not self.every_steps and from_all_ranks(affordable)[0]):
             self._save(trainer, task, self.folder.last)
+
+    def _measure_best_again(self, trainer: Trainer, task: Any) -> None:
+        """A score on other samples could keep every later checkpoint from winning."""
+        self.best = None
+        if not (task.data.validation and trainer.limit_val_batches and from_all_ranks(self.folder.best.exists())[0]):
+            if trainer.is_global_zero:
+                self.folder.selection.unlink(missing_ok=True)
+            return
+        best, current = read_checkpoint(self.folder.best), copy.deepcopy(task.state_dict())
+        task.load_state_dict(best["state_dict"])
+        task.score_again(trainer.limit_val_batches)
+        task.load_state_dict(current)
+        self._note_best(trainer, task, best["global_step"])
+        log.info("The validation set has changed, so best.ckpt was scored again: %.4f.", self.best)
+
+    def _note_best(self, trainer: Trainer, task: Any, step: int) -> None:
+        results = task.results()
+        self.best = from_all_ranks(results["score"])[0]
+        # Without saving, best.json must go on describing the best.ckpt that is there.
+        if trainer.is_global_zero and (self.enabled or not self.folder.best.exists()):
+            write_json(self.folder.selection, results | {"step": step})
 
     def _save(self, trainer: Trainer, task: Any, path: Path) -> None:
         if not self.enabled:

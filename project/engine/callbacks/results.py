@@ -27,7 +27,7 @@ class ResultsWriter(Callback):
         self.folder, self.progress = folder, progress
 
     def setup(self, trainer: Trainer, task: Any, stage: str) -> None:
-        if trainer.is_global_zero and (data := task.data) is not None:
+        if trainer.is_global_zero and stage in ("fit", "validate") and (data := task.data) is not None:
             for name, record in data.records.items():
                 write_json(self.folder.path / name, record)
             if data.problems:
@@ -60,6 +60,9 @@ class ResultsWriter(Callback):
     def on_test_end(self, trainer: Trainer, task: Any) -> None:
         if trainer.is_global_zero:
             write_json(self.folder.metrics, self.folder.read(self.folder.metrics) | task.scores)
+            if task.data is not None and task.rows:
+                with task.predicting():
+                    task.report(task.rows, self.folder.path / task.split_name)
 
     def on_train_end(self, trainer: Trainer, task: Any) -> None:
         if trainer.is_global_zero:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from project.data.split_record import SplitRecord
+from project.engine.checkpoint.extra_state import EXTRA_STATE, encode_extra_state
 from project.errors import UserError
 
 FORMAT = 2
@@ -23,6 +25,11 @@ def migrate(checkpoint: Any, name: object) -> None:
 
 def _from_format_1(checkpoint: dict[str, Any]) -> None:
     checkpoint[ENTRY] |= {"bases": [], "omitted": []}
+    entry, record = checkpoint[ENTRY], SplitRecord()
+    if entry["data"] is not None:
+        positional = entry["data"]["arguments"] | {"size": entry["data"]["size"], "facts": entry["facts"]}
+        record = SplitRecord(validates_on_test=True, positional=positional)
+    checkpoint["state_dict"][EXTRA_STATE] = encode_extra_state(entry["facts"], record)
     for name in ("mean", "std"):
         # These arguments now win over the stored statistics, which a warm start may have replaced.
         stored = checkpoint["state_dict"].get(f"net.normalise.{name}")

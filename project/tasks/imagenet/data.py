@@ -10,12 +10,11 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from project.data.folders import relabel
 from project.data.scenes import pattern_classes
-from project.data.seeding import hold_out
 from project.data.transforms.crops import Crops
 from project.data.transforms.pipelines import Pipeline
 from project.engine.arguments import Fraction
 from project.engine.datamodule import DataModule
-from project.errors import MissingSplit, UserError, format_list
+from project.errors import UserError, format_list
 from project.tasks.imagenet.samples import Augmentation, TrainingViews, Views
 from project.tasks.imagenet.sources import Labelled, Root
 
@@ -75,19 +74,8 @@ class ImageNetData(DataModule):
         if (self.start_size or 0) > self.image_size or (self.shift or 0) >= self.image_size:
             raise UserError(f"data.start_size and data.shift must be below data.image_size={self.image_size}.")
         source = Root(root, self.table_file, self.class_file, lambda files: self.pack(files, self.pack_size))
-        self.held_out: list[int] = []  # the keys of the images that were split off, where there was no split
-        self._unsplit = False
-        train, scored = source.find("train") if training else None, source.find(self.split)
-        if scored is None:
-            whole = train or source.find("train") or source.find(None)
-            if whole is None or self.split not in ("val", "train", *([] if training else ["all"])):
-                raise MissingSplit(f"{root} has no split named {self.split}. Check data.root and data.split.")
-            train, scored = self._split(whole) if training else (None, whole)
-            self._unsplit = not training
-        elif training and train is None:
-            raise UserError(
-                f"{root} has the split {self.split} but none named train. To score it, use project.evaluate."
-            )
+        train, scored = self.choose(root, source.find, training)
+        assert scored is not None
         self._parts = train, scored
         names = (train or scored).names
         self.classes = sorted(set(names), key=int if all(name.isdecimal() for name in names) else None)
@@ -95,30 +83,16 @@ class ImageNetData(DataModule):
             self._check_classes(train)
             settings: dict[str, Any] = {field.name: getattr(self, field.name, None) for field in fields(Augmentation)}
             settings["pipeline"] = None if self.augment is None else Pipeline(self.augment)
-            self.training = TrainingViews(*self._samples(train, True), self.image_size, 0, Augmentation(**settings))
-        # Which images of an unsplit root are scored, and so must be readable, is settled in `adopt`.
-        self.validation = scored if self._unsplit else Views(*self._samples(scored, False), *self.validation_sizes)
+            self.training = TrainingViews(*self._samples(train), self.image_size, 0, Augmentation(**settings))
+        self.validation = Views(*self._samples(scored), *self.validation_sizes)
 
     def adopt(self, facts: dict[str, Any]) -> None:
-        train, scored = self._parts
-        if self._unsplit and facts["held_out"] and self.split != "all":
-            held = np.isin(scored.pack.keys(), facts["held_out"])
-            if 2 * held.sum() >= len(facts["held_out"]):
-                log.info("This is the training data, so only the %s images held out of it count.", f"{held.sum():,}")
-                scored = scored.only(~held if self.split == "train" else held)
-        elif facts["classes"] == self.classes and not self._unsplit:
+        if facts["classes"] == self.classes:
             return
-        self.classes = facts["classes"]
+        self.classes, (train, scored) = facts["classes"], self._parts
         if train:
-            _, self.training.rows, self.training.labels = self._samples(train, True)
-        self.validation = Views(*self._samples(scored, False), *self.validation_sizes)
-
-    def _split(self, whole: Labelled) -> tuple[Labelled, Labelled]:
-        whole = whole.only(whole.pack.usable(whole.rows, True, self.problems))
-        held = hold_out(len(whole.rows), self.val_fraction, self.seed, whole.labels)
-        self.held_out = whole.pack.keys()[whole.rows[held]].tolist()
-        self.records["validation_split.json"] = {"val": [whole.pack.name(row) for row in whole.rows[held]]}
-        return whole.only(~held), whole.only(~held if self.split == "train" else held)
+            _, self.training.rows, self.training.labels = self._samples(train)
+        self.validation = Views(*self._samples(scored), *self.validation_sizes)
 
     def _check_classes(self, train: Labelled) -> None:
         if not 2 <= len(self.classes) <= MAX_CLASSES:
@@ -130,8 +104,7 @@ class ImageNetData(DataModule):
         if empty := set(self.classes) - {train.names[label] for label in np.unique(train.labels)}:
             log.warning("These classes have no training images: %s", format_list(sorted(empty)))
 
-    def _samples(self, part: Labelled, training: bool) -> tuple[Crops, np.ndarray, np.ndarray]:
-        part = part.only(part.pack.usable(part.rows, training, self.problems))
+    def _samples(self, part: Labelled) -> tuple[Crops, np.ndarray, np.ndarray]:
         labels = relabel(part.labels, part.names, self.classes)
         if (labels < 0).any():
             unknown = sorted({part.names[label] for label in part.labels[labels < 0]})

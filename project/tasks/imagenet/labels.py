@@ -18,6 +18,7 @@ _COLUMNS = {
     "label": ("label", "class", "wnid", "class_name", "category", "target"),
     "split": ("split", "subset"),
 }
+_WHOLE_NUMBER = re.compile(r"(\d+)(?:[.,]00?)?")
 _DEVKIT = "ILSVRC2012_validation_ground_truth.txt"
 
 
@@ -26,20 +27,26 @@ def table_labels(file: Path) -> dict[str, dict[str, str]]:
     splits: dict[str, dict[str, str]] = {}
     earlier: dict[str, tuple[int, str, str]] = {}
     spellings: dict[str, str] = {}
-    for line, row in read_table(file, _COLUMNS, optional=["split"]):
+    rows = read_table(file, _COLUMNS, optional=["split"])
+    # A spreadsheet's 3.0 is class 3, but 1,000 is a thousand, and beside 1.1 a 1.0 is a name.
+    numbered = all(_WHOLE_NUMBER.fullmatch(row["label"]) for _, row in rows)
+    for line, row in rows:
         if empty := [column for column, cell in row.items() if not cell]:
             raise UserError(f"{file}, line {line}: the {empty[0]} is empty. Fill it in, or remove the row.")
-        path, split = PurePosixPath(row["path"].replace("\\", "/")).as_posix(), column_key(row.get("split", ""))
-        label = re.sub(r"^(\d+)[.,]0+$", r"\1", normalize("NFC", row["label"]))  # a spreadsheet's 3.0 is class 3
+        path, split = (
+            normalize("NFC", PurePosixPath(row["path"].replace("\\", "/")).as_posix()),
+            column_key(row.get("split", "")),
+        )
+        label = _WHOLE_NUMBER.sub(r"\1", row["label"]) if numbered else normalize("NFC", row["label"])
         if (other := spellings.setdefault(label.casefold(), label)) != label:
             raise UserError(f"{file}, line {line}: {label} differs from the label {other} only in case. Use one form.")
         if earlier.setdefault(path, (line, label, split))[1:] != (label, split):
             raise UserError(f"{file}, line {line}: {path} has another label or split on line {earlier[path][0]}.")
         splits.setdefault(split, {})[path] = label
-    if unusual := splits.keys() - {"", *split_names("train"), *split_names("val")}:
+    if unusual := splits.keys() - {"", *split_names("train"), *split_names("val"), "test"}:
         log.info("%s also has these splits, which data.split can choose: %s", file, format_list(sorted(unusual)))
     folders = {path: path.partition("/")[0].lower() for path in splits.get("", ())}
-    if "train" in (names := set(folders.values())) and names <= {"train", *split_names("val")}:
+    if "train" in (names := set(folders.values())) and names <= {"train", *split_names("val"), "test"}:
         return {name: {path: splits[""][path] for path in folders if folders[path] == name} for name in names}
     return splits
 

@@ -16,6 +16,7 @@ from project.engine.backbones import BackboneSpec, Normalise
 from project.engine.checkpoint.files import read_state
 from project.engine.checkpoint.migrations import ENTRY
 from project.engine.checkpoint.weights import load_exactly, load_fitting, strip_prefix
+from project.engine.intervals import Interval, share_interval
 from project.engine.scoring import Metrics, Rows
 from project.engine.task import Facts, Graph, Settings, Task
 from project.engine.user_data import UserBatches, check_images, require_parts
@@ -49,6 +50,7 @@ class ImageNet(Task):
     default_optimizer = {"name": "sgd", "lr": 0.1, "weight_decay": 1e-4}
     default_schedule = {"warmup_fraction": 0.05}
     baseline = "majority_top1"
+    baseline_advice = "Start from pretrained weights (recipe=imagenet/finetune), train for longer, or check the labels."
     batch_keys = ImageNetData.sample_keys
     outputs = (".csv", ".jsonl")
     predict_example = "IMAGES"
@@ -99,7 +101,6 @@ class ImageNet(Task):
             "sizes": data.validation_sizes,
             "resizes": {data.image_size, data.start_size or data.image_size} != {data.validation_sizes[0]},
             "exif": data.exif,
-            "held_out": data.held_out if data.training or not inherited else inherited["held_out"],
         }
 
     def derive_from_batches(self, batches: UserBatches, inherited: Facts | None) -> Facts:
@@ -113,7 +114,7 @@ class ImageNet(Task):
             if inherited and len(classes) <= len(inherited["classes"]):
                 classes = inherited["classes"]
         size = min(batches.first["image"].shape[2:])
-        facts = {"sizes": (size, size), "resizes": False, "exif": True, "held_out": []}
+        facts = {"sizes": (size, size), "resizes": False, "exif": True}
         return {"classes": list(map(str, classes)), "network": self._network(inherited)} | facts
 
     def convert_batch(self, batch: Batch) -> Batch:
@@ -217,6 +218,9 @@ class ImageNet(Task):
             "mean_class_top1": shares.nanmean().item(),
         }
 
+    def interval(self, score: float, rows: Rows) -> Interval:
+        return share_interval(score, len(rows["index"]))
+
     def report(self, rows: Rows, folder: Path) -> None:
         report.write_reports(rows, self.data, self.facts["classes"], folder)
 
@@ -250,7 +254,7 @@ class ImageNet(Task):
             "classes": imagenet_ids() if count == 1000 else list(map(str, range(count))),
             "network": BackboneSpec(backbone)._asdict(),
         }
-        task = cls(backbone).create(facts | {"sizes": (224, 256), "resizes": False, "exif": False, "held_out": []})
+        task = cls(backbone).create(facts | {"sizes": (224, 256), "resizes": False, "exif": False})
         load_exactly(task.net.backbone, tensors, source)
         return task
 

@@ -1,8 +1,8 @@
 """Finding a split's images and labels, in whichever form the root has them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unicodedata import normalize
 
 import numpy as np
@@ -10,14 +10,15 @@ import numpy as np
 from project.data.folders import folder_classes, split_folder, split_names
 from project.data.formats.shards import SHARD_ENDINGS, shard_source, stored_names, words_of
 from project.data.formats.tables import column_key, read_text
-from project.data.scan import Listing, ending, listed, scan_images, subfolder, subfolders
+from project.data.scan import DiskSpelling, Listing, ending, listed, scan_images, subfolder, subfolders
+from project.data.splits import Identities, by_position, label_codes
 from project.data.store.pack import Pack
 from project.data.store.packing import Source
 from project.errors import UserError
 from project.tasks.imagenet.labels import official_labels, table_labels
 from project.tasks.imagenet.wordnet import imagenet_ids
 
-_SPLIT_WORDS = {*split_names("train"), *split_names("val")}
+_SPLIT_WORDS = {*split_names("train"), *split_names("val"), "test"}
 
 
 class Labelled(NamedTuple):
@@ -31,9 +32,29 @@ class Labelled(NamedTuple):
     def only(self, kept: np.ndarray) -> "Labelled":
         return self._replace(rows=self.rows[kept], labels=self.labels[kept])
 
+    def identities(self) -> Identities:
+        images, codes = self.pack.fingerprints(self.rows), label_codes(self.names)[self.labels]
+        return Identities(images, lambda index: self.pack.name(self.rows[index]), codes, self.labels)
+
+    def usable(self, training: bool, problems: dict[str, str]) -> "Labelled":
+        kept = self.only(self.pack.usable(self.rows, training, problems))
+        if len(lost := np.setdiff1d(np.bincount(self.labels).nonzero(), np.bincount(kept.labels).nonzero())):
+            path = self.pack.path(self.rows[self.labels == lost[0]][0])
+            raise UserError(
+                f"No image of the class {self.names[lost[0]]} can be read, such as {path} ({problems[path]}). "
+                "Repair them, or remove the class."
+            )
+        return kept
+
+    def positional_hold_out(self, settings: dict[str, Any]) -> np.ndarray | None:
+        if (keys := settings["facts"].get("held_out")) is None:  # SimCLR's
+            return by_position(settings, len(self.rows), self.labels if settings["facts"].get("classes") else None)
+        held = np.isin(self.pack.keys()[self.rows], keys)
+        return held if keys and 2 * held.sum() >= len(keys) else None
+
 
 class Root:
-    """A data root. `find(None)` gives everything, for a root that has no splits."""
+    """A data root."""
 
     def __init__(
         self, path: Path, table: str | None, class_file: str | None, open_pack: Callable[[Source | Listing], Pack]
@@ -43,7 +64,19 @@ class Root:
         self.images = kaggle if kaggle.is_dir() else path
         self.splits, self.shards = self._tables(table), self._shards()
 
-    def find(self, split: str | None) -> Labelled | None:
+    def find(self, split: str) -> Labelled | None:
+        """A split by name. Where the root has no splits, everything is `train`."""
+        found = self._find(split)
+        if found is None and split == "train" and not any(map(self._has, ("val", "test"))):
+            return self._find(None)
+        return found
+
+    def _has(self, split: str) -> bool:
+        names = split_names(split)
+        in_shards = any(name in words_of(file) for name in names for file in self.shards)
+        return in_shards or bool(self.splits.keys() & {*names}) or split_folder(self.images, split) is not None
+
+    def _find(self, split: str | None) -> Labelled | None:
         names = split_names(split) if split else ("",)
         if in_table := [name for name in map(column_key, names) if name in self.splits]:
             return self._from_table(in_table[0])
@@ -58,7 +91,8 @@ class Root:
         folder = split_folder(self.images, split) if split else self.images
         return self._from_folder(folder) if folder else None
 
-    def _tables(self, table: str | None) -> dict[str, dict[str, str]]:
+    def _tables(self, table: str | None) -> Mapping[str, dict[str, str] | Path]:
+        """Each split's labels by path, or the file that has them."""
         if table:
             return table_labels(self.path / Path(table).expanduser())
         files = {
@@ -66,12 +100,9 @@ class Root:
         }
         if "labels" in files:
             return table_labels(files["labels"])
-        # A test.csv often has no labels, so it is read only where there is no other table to validate on.
-        wanted = [next((name for name in split_names(split) if name in files), None) for split in ("train", "val")]
-        return {
-            name: {path: label for part in table_labels(files[name]).values() for path, label in part.items()}
-            for name in filter(None, wanted)
-        }
+        # These are read only when asked for, since a test.csv often has no labels.
+        names = (name for split in ("train", "val", "test") for name in split_names(split))
+        return {name: files[name] for name in names if name in files}
 
     def _shards(self) -> list[str]:
         """Shards in the root or one folder down. Archives beside the folders that they were unpacked into are not."""
@@ -82,9 +113,12 @@ class Root:
         return sorted(file.relative_to(self.path).as_posix() for file in files if ending(file.name) in SHARD_ENDINGS)
 
     def _from_table(self, split: str) -> Labelled:
-        paths, labels = zip(*sorted(self.splits[split].items()), strict=True)
+        table = self.splits[split]
+        if isinstance(table, Path):
+            table = {path: label for part in table_labels(table).values() for path, label in part.items()}
+        paths, labels = zip(*sorted(table.items()), strict=True)
         bases = [self.path, *filter(None, [subfolder(self.path, split), subfolder(self.path, "images")])]
-        base = max(bases, key=lambda folder: sum((folder / path).exists() for path in paths[:20]))
+        base = max(bases, key=lambda folder: sum((folder / DiskSpelling(folder)(path)).exists() for path in paths[:20]))
         pack = self.open_pack(Source.of_files(listed(base, paths), ("table", split)))
         return self._labelled(pack, *np.unique(labels, return_inverse=True))
 

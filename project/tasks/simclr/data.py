@@ -2,8 +2,9 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
@@ -12,12 +13,13 @@ from project.data.folders import folder_classes, relabel, split_folder
 from project.data.scan import IMAGE_ENDINGS, VIDEO_ENDINGS, no_files, scan, scan_images
 from project.data.scenes import pattern_classes
 from project.data.seeding import hold_out
+from project.data.splits import Identities, by_position, label_codes
 from project.data.store.pack import Pack
 from project.data.transforms.crops import Crops
 from project.data.transforms.pipelines import Pipeline
 from project.engine.arguments import Fraction
 from project.engine.datamodule import DataModule
-from project.errors import MissingSplit, UserError
+from project.errors import UserError
 from project.tasks.simclr.recordings import frame_pairs, frame_source, is_video, looks_like_recordings, recording_of
 from project.tasks.simclr.samples import Augmentation, Views
 
@@ -27,9 +29,44 @@ _HELD_OUT_RECORDINGS, _HELD_OUT_IMAGES = 0.25, 0.1
 
 
 class Part(NamedTuple):
+    """`rows` of a pack of images or of the frames of recordings. Images are `labelled` by their folders, or not."""
+
     pack: Pack
     rows: np.ndarray
     recordings: bool
+    labelled: bool
+
+    def only(self, kept: np.ndarray) -> "Part":
+        return self._replace(rows=self.rows[kept])
+
+    def usable(self, training: bool, problems: dict[str, str]) -> "Part":
+        return self.only(self.pack.usable(self.rows, training, problems))
+
+    def identities(self) -> Identities:
+        images, name = self.pack.fingerprints(self.rows), lambda index: self.pack.name(self.rows[index])
+        if self.recordings:
+            return Identities(images, name, groups=self.recording_numbers()[1])
+        if not self.labelled:
+            return Identities(images, name)
+        classes, labels = folder_classes(self.pack)
+        return Identities(images, name, label_codes(classes)[labels[self.rows]], labels[self.rows])
+
+    def recording_numbers(self) -> tuple[np.ndarray, np.ndarray]:
+        """The recordings' names, and each row's index among them."""
+        clips, codes = self.pack.groups()
+        names, indices = np.unique(list(map(recording_of, clips)), return_inverse=True)
+        return names, indices[codes[self.rows]]
+
+    def positional_hold_out(self, settings: dict[str, Any]) -> np.ndarray | None:
+        if not self.recordings:
+            return by_position(settings, len(self.rows), self.identities().classes)
+        names, numbers = self.recording_numbers()
+        fraction = _HELD_OUT_RECORDINGS if settings["val_fraction"] is None else settings["val_fraction"]
+        held = hold_out(len(names), fraction, settings["seed"])[numbers]
+        pairs = frame_pairs(
+            self.pack, self.rows[~held], settings.get("frame_interval", 0), settings.get("sec_interval")
+        )
+        return held if len(pairs) == settings["size"] else None
 
 
 @dataclass(eq=False, kw_only=True)
@@ -65,20 +102,34 @@ class SimCLRData(DataModule):
         return pattern_classes(count, self.image_size)
 
     def read(self, root: Path, training: bool) -> None:
-        train_folder, scored_folder = split_folder(root, "train"), split_folder(root, self.split)
-        if not scored_folder and self.split not in ("val", "train"):
-            raise MissingSplit(f"data.split={self.split}, but {root} has no folder of that name.")
-        if scored_folder:
-            if training and not train_folder:
-                raise UserError(f"{root} has {scored_folder.name}/ but no train/. Put the training data there.")
-            train, scored = self._open(train_folder) if train_folder else None, self._open(scored_folder)
-        else:
-            train, scored = self._split(self._open(train_folder or root), labelled=bool(train_folder))
-            scored = train if self.split == "train" else scored
-        labelled = self.layout == "classes" or (self.layout == "auto" and bool(train_folder or scored_folder))
+        folders = {name: split_folder(root, name) for name in ("train", "val", "test", self.split)}
+        labelled = self.layout == "classes" or (self.layout == "auto" and any(folders.values()))
+        if not any(folders.values()):
+            folders["train"] = root
+        parts = {name: partial(self._open, folder, labelled) for name, folder in folders.items() if folder}
+        whole = parts["train"]() if "train" in parts and "val" not in parts else None
+        fraction = self.val_fraction
+        if fraction is None:
+            fraction = _HELD_OUT_RECORDINGS if whole and whole.recordings else _HELD_OUT_IMAGES
+        found = {"train": whole} if whole else {}
+        if whole and whole.recordings and fraction and len(whole.recording_numbers()[0]) == 1:
+            # A lone recording gives up its end, which is the part least like the rest.
+            end = whole.rows >= np.ceil(len(whole.pack) * (1 - fraction))
+            found = {"train": whole.only(~end), "val": whole.only(end)}
+
+        def find(name: str) -> Part | None:
+            return found.get(name) or (parts[name]() if name in parts else None)
+
+        train, scored = self.choose(root, find, training, with_training=labelled, fraction=fraction)
+        assert scored is not None
+        if scored.recordings and "validation_split.json" in self.records:
+            names, numbers = scored.recording_numbers()
+            self.records["test_roots.json"] = {
+                "test_roots": [str(scored.pack.root / n) for n in names[np.unique(numbers)]]
+            }
         self.classes = self._classes(train or scored) if labelled else []
-        self.training = train and self._views(train, training=True)
-        self.validation = replace(self._views(scored, training=False), plain=True)
+        self.training = train and self._views(train)
+        self.validation = replace(self._views(scored), plain=True)
         if self.classes and self.validation and (self.validation.labels < 0).any():
             stranger = self.validation.pairs[self.validation.labels.argmin(), 0]
             if folder_classes(scored.pack)[0] != [""]:
@@ -90,7 +141,7 @@ class SimCLRData(DataModule):
             self.classes = []
         self.bank = replace(self.training, random=False, plain=True) if self.classes and self.training else None
 
-    def _open(self, folder: Path) -> Part:
+    def _open(self, folder: Path, labelled: bool) -> Part:
         listing = scan(folder, IMAGE_ENDINGS | VIDEO_ENDINGS)
         if not len(listing):
             raise no_files(listing, "images or videos")
@@ -103,34 +154,16 @@ class SimCLRData(DataModule):
             raise UserError(f"data.sec_interval needs recordings. If {folder} holds some, set data.layout=recordings.")
         else:
             pack = self.pack(scan_images(folder) if any(map(is_video, listing)) else listing, self.pack_size)
-        return Part(pack, np.arange(len(pack)), recordings)
-
-    def _split(self, part: Part, labelled: bool) -> tuple[Part, Part]:
-        pack = part.pack
-        usual = _HELD_OUT_RECORDINGS if part.recordings else _HELD_OUT_IMAGES
-        fraction = usual if self.val_fraction is None else self.val_fraction
-        rows = part.rows[pack.usable(part.rows, True, self.problems)]
-        if part.recordings:
-            clips, codes = pack.groups()
-            names, places = np.unique(list(map(recording_of, clips)), return_inverse=True)
-            chosen = hold_out(len(names), fraction, self.seed)
-            self.records["test_roots.json"] = {"test_roots": [str(pack.root / name) for name in names[chosen]]}
-            # A lone recording gives up its end, which is the part least like the rest.
-            held = chosen[places[codes[rows]]] if len(names) > 1 else rows >= np.ceil(len(pack) * (1 - fraction))
-        else:
-            strata = folder_classes(pack)[1][rows] if labelled or self.layout == "classes" else None
-            held = hold_out(len(rows), fraction, self.seed, strata)
-        return part._replace(rows=rows[~held]), part._replace(rows=rows[held])
+        return Part(pack, np.arange(len(pack)), recordings, labelled and not recordings)
 
     @staticmethod
     def _classes(part: Part) -> list[str]:
         classes = [] if part.recordings else folder_classes(part.pack)[0]
         return classes if len(classes) > 1 and "" not in classes else []
 
-    def _views(self, part: Part, training: bool) -> Views:
+    def _views(self, part: Part) -> Views:
         pack = part.pack
-        rows = part.rows[pack.usable(part.rows, training, self.problems)]
-        pairs = frame_pairs(pack, rows, self.frame_interval, self.sec_interval)
+        pairs = frame_pairs(pack, part.rows, self.frame_interval, self.sec_interval)
         names, labels = folder_classes(pack)
         pipeline = None if self.augment is None else Pipeline(self.augment)
         augmentation = Augmentation(self.image_size, self.min_area, self.jitter, self.blur, self.frame, pipeline)

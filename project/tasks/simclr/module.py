@@ -20,6 +20,7 @@ from project.engine.backbones import BackboneSpec, Normalise, PooledBackbone, cr
 from project.engine.checkpoint.files import read_state
 from project.engine.checkpoint.weights import load_exactly
 from project.engine.distributed import from_all_ranks, gather_across_ranks
+from project.engine.intervals import Interval, share_interval
 from project.engine.optim.optimizer import ParameterGroup
 from project.engine.scoring import Metrics, Rows, Scorer
 from project.engine.task import Facts, Graph, Settings, Task
@@ -52,7 +53,7 @@ class SimCLR(Task):
     default_optimizer = {"name": "lars", "lr": 1.2, "weight_decay": 1e-6}
     default_schedule = {"warmup_fraction": 0.1}
     sync_norms_below = math.inf  # both views of an image share a device, whose own statistics would give the pair away
-    baseline = "untrained_knn_top1"
+    baseline_advice = "Train for longer or on more images, or start from model.weights=pretrained."
     batch_keys = SimCLRData.sample_keys
     outputs = (".npz",)
     predict_example = "IMAGES_OR_VIDEOS"
@@ -89,6 +90,16 @@ class SimCLR(Task):
     @property
     def monitor(self) -> tuple[str, Literal["min", "max"]]:
         return ("knn_top1", "max") if self._scores_knn else ("loss", "min")
+
+    @property
+    def baseline(self) -> str:  # type: ignore[override]
+        if not self._scores_knn:
+            return "chance_loss"
+        return "untrained_knn_top1" if self._knows_untrained else "majority_top1"
+
+    @property
+    def _knows_untrained(self) -> bool:
+        return "untrained_knn" in self.facts and self.trainer.state.fn == "fit"
 
     @property
     def _scores_knn(self) -> bool:
@@ -203,8 +214,14 @@ class SimCLR(Task):
 
     def score(self, rows: Rows) -> dict[str, float]:
         scores = {}
-        if self._scores_knn and "untrained_knn" in self.facts and self.trainer.state.fn == "fit":
-            scores["untrained_knn_top1"] = self.facts["untrained_knn"]
+        if not self._scores_knn:
+            # Embeddings that are all the same make every other view as likely as the partner.
+            same = torch.ones_like(rows["projections"][..., :1])
+            scores["chance_loss"] = held_out_loss(same, self._global_batch, self.temperature)
+        else:
+            scores["majority_top1"] = int(rows["label"].unique(return_counts=True)[1].max()) / len(rows["label"])
+            if self._knows_untrained:
+                scores["untrained_knn_top1"] = self.facts["untrained_knn"]
         if "probed" in rows:
             scores["probe_top1"] = (rows["probed"] == rows["label"]).double().mean().item()
         scores["loss"] = held_out_loss(rows["projections"], self._global_batch, self.temperature)
@@ -217,6 +234,9 @@ class SimCLR(Task):
                 scores["spread"],
             )
         return scores
+
+    def interval(self, score: float, rows: Rows) -> Interval | None:
+        return share_interval(score, len(rows["index"])) if self._scores_knn else None
 
     def _search_bank(self, queries: torch.Tensor) -> Neighbours:
         """The queries' neighbours among the training images, of which each rank embeds its share."""

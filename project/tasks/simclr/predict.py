@@ -1,6 +1,7 @@
 """Embedding images and videos."""
 
 import itertools
+import logging
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,9 +15,12 @@ from project.data.inputs import Input, find_inputs, in_batches, read_inputs
 from project.data.scan import IMAGE_ENDINGS, VIDEO_ENDINGS
 from project.data.threads import stream_map
 from project.data.windows import centre_view
+from project.errors import MissingExtra, UserError
 from project.files import PathLike, write_arrays
 from project.tasks.simclr.network import Encoder
 from project.tasks.simclr.recordings import is_video
+
+log = logging.getLogger(__name__)
 
 Origin = tuple[str, float]  # a path, and a time in it
 
@@ -43,7 +47,12 @@ def embed(
     def frames(entry: Input) -> Iterator[tuple[Origin, np.ndarray]]:
         picks = video.Ticks(interval)
         picked = (frame for frame in video.frames(entry.source) if picks(frame[0]))
-        return stream_map(lambda frame: ((entry.name, frame[0]), view(frame[1]())), picked)
+        try:
+            yield from stream_map(lambda frame: ((entry.name, frame[0]), view(frame[1]())), picked)
+        except UserError as error:
+            if not entry.in_folder or isinstance(error, MissingExtra):
+                raise
+            log.warning("%s Skipping it, or what is left of it.", error)
 
     def samples() -> Iterator[tuple[Origin, np.ndarray]]:
         found = find_inputs(inputs, IMAGE_ENDINGS | VIDEO_ENDINGS)
@@ -58,5 +67,7 @@ def embed(
     for tags, images in in_batches(samples(), batch_size, net.normalise.mean.device):
         origins += tags
         embeddings.append(net(images).float().cpu())
+    if not origins:
+        raise UserError("None of the inputs can be read.")
     paths, times = zip(*origins, strict=True)
     return Embeddings(np.array(paths), np.array(times), torch.cat(embeddings).numpy())

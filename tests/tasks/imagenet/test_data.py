@@ -4,6 +4,7 @@ import json
 import shutil
 import tarfile
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -142,7 +143,7 @@ def test_a_root_with_only_some_validation_classes(trained):
     run("evaluate", f"checkpoint={folder}/checkpoints/last.ckpt", "data.root=root", "run.dir=scores").succeeded()
     assert read_csv("scores/per_class.csv") == read_csv(folder / "per_class.csv")[2:]
     run("train", *TINY, "data.root=root").refused("train", "project.evaluate")
-    write_photos("root/val/zebra", 1)
+    write_photos("root/val/zebra", 1, seed=9)
     run("evaluate", f"checkpoint={folder}", "data.root=root").refused("zebra")
 
 
@@ -157,26 +158,26 @@ def read(**settings):
 
 
 def test_missing_and_empty_classes_shift_no_label(messages):
-    write_photos("root/train/a", 2), write_photos("root/train/c", 2), write_photos("root/val/c", 2)
+    write_photos("root/train/a", 2), write_photos("root/train/c", 2, seed=1), write_photos("root/val/c", 2, seed=2)
     Path("root/train/b").mkdir(), Path("root/val/empty").mkdir()
     data = read()
     assert data.classes == ["a", "b", "c"] and data.validation.labels.tolist() == [2, 2]
     assert "no training images: b" in messages[-1]
-    write_photos("root/val/d", 1)
+    write_photos("root/val/d", 1, seed=3)
     with pytest.raises(UserError, match=r"does not: d, as in d/000\.jpg"):
         read()
 
 
-def test_a_made_split_is_stratified_recorded_and_kept_out_of_evaluation():
+def test_a_made_split_is_recorded_and_kept_out_of_evaluation():
     write_photos("root/a", 30), write_photos("root/b", 10, seed=1)
     assert "recipe=imagenet/finetune" in run("train", *TINY, "data.root=root", "run.dir=run").succeeded().text
     held = json.loads(Path("run/validation_split.json").read_text())["val"]
-    assert [name[0] for name in held] == ["a", "a", "a", "b"]
+    assert sorted(held) == sorted("/".join(Path(row["path"]).parts[-2:]) for row in read_csv("run/predictions.csv"))
     assert metrics("run")["val/top5"] == 1
-    shutil.move("root", "moved"), write_photos("moved/b", 9, name="new{}.jpg")
+    shutil.move("root", "moved"), write_photos("moved/b", 9, seed=2, name="new{}.jpg")
     run("evaluate", "checkpoint=run/checkpoints/last.ckpt", "data.root=moved", "run.dir=same").succeeded()
     assert metrics("same") == metrics("run")
-    write_photos("other/a", 30, 40, 40)
+    write_photos("other/a", 30, 40, 40, seed=3)
     run("evaluate", "checkpoint=run", "data.root=other", "run.dir=all").succeeded()
     assert len(read_csv("all/predictions.csv")) == 30
 
@@ -186,6 +187,35 @@ def test_accents_and_stray_punctuation_make_no_new_class_or_split():
     rows = "000.jpg,caf\u00e9,train\n001.jpg,tea,Train.\n002.jpg,cafe\u0301,val"
     Path("root/labels.csv").write_text(f"path,label,split\n{rows}", encoding="utf-8")
     assert (len(read().training), read().validation.labels.tolist()) == (2, [0])
+
+
+def test_every_class_keeps_a_training_image():
+    for number in range(30):
+        write_photos(f"root/{number}", 1 + number % 2, seed=number)
+    data = read(val_fraction=0.5)
+    assert len(set(data.training.labels)) == 30 and len(data.validation) > 5
+
+
+@pytest.mark.parametrize("labels", [["1", "1,000", "10.000", "5"], ["1.0", "1.1", "1.10", "2"]])
+def test_labels_that_only_look_alike_stay_apart(labels):
+    write_photos("root", 4)
+    Path("root/labels.csv").write_text("path,label\n" + "".join(f'00{n}.jpg,"{x}"\n' for n, x in enumerate(labels)))
+    assert read().classes == labels
+
+
+@pytest.mark.parametrize(("table", "disk"), [("NFC", "NFD"), ("NFD", "NFC")])
+def test_accents_in_paths_match_in_either_form(table, disk):
+    write_photos(normalize(disk, "root/crème"), 4, name=normalize(disk, "é{}.jpg"))
+    rows = "".join(f"crème/é{number}.jpg,{number % 2}\n" for number in range(4))
+    Path("root/labels.csv").write_text(normalize(table, f"path,label\n{rows}"))
+    assert len(read(val_fraction=0).training) == 4
+
+
+def test_a_class_that_loses_all_its_files_stops_the_run():
+    write_photos("root/a", 110, 8, 8), write_photos("root/b", 2, seed=1)
+    write_photos("root/rare", 1)[0].write_text("broken")
+    with pytest.raises(UserError, match="class rare"):
+        read()
 
 
 def test_numbered_labels_sort_as_numbers_and_take_names():

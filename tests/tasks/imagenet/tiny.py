@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.support import Habits
+from tests.support import DataSet, Habits
 
 TINY = {
     "imagenet": [
@@ -49,3 +49,12 @@ class Net(torch.nn.Module):
 
 
 HABITS = {"imagenet": Habits(Photos, Net, {"smoothing": 0.3, "ema": None}, {"image_size": 24, "val_resize": 24})}
+
+
+def write_classes(root, images):
+    for name, (image, label) in images.items():
+        (root / "train" / str(label)).mkdir(parents=True, exist_ok=True)
+        image.save(root / f"train/{label}/{name}.png")
+
+
+DATA_SETS = {"imagenet": DataSet(write_classes, lambda samples: map(samples.path, range(len(samples))))}

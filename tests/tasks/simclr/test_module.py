@@ -57,7 +57,9 @@ def test_a_loaded_model_trains_on_without_labels():
     model = project.load("run")
     probe = model.net.probe.weight.detach().clone()
     lightning.Trainer(max_epochs=1).fit(model, SimCLRData("photos", image_size=16, batch_size=6))
-    assert set(model.scores) == {"val/loss", "val/spread"} and torch.equal(model.net.probe.weight, probe)
+    assert set(model.scores) == {"val/loss", "val/chance_loss", "val/spread"} and torch.equal(
+        model.net.probe.weight, probe
+    )
 
 
 def test_compiled_step_is_whole_and_equal(traced):

@@ -1,7 +1,7 @@
 """The smallest run of this task, which the tests of the engine also use."""
 
-from tests.support import Habits
-from tests.tasks.imagenet.tiny import Net, Photos
+from tests.support import DataSet, Habits
+from tests.tasks.imagenet.tiny import Net, Photos, write_classes
 
 # 5 batches an epoch, and 13 validation samples, which neither 2 nor 3 devices divide.
 TINY = {
@@ -19,3 +19,4 @@ TINY = {
 }
 PREDICT = {"simclr": []}
 HABITS = {"simclr": Habits(Photos, Net, {"temperature": 0.3}, {"image_size": 24})}
+DATA_SETS = {"simclr": DataSet(write_classes, lambda samples: map(samples.crops.pack.path, samples.pairs[:, 0]))}

@@ -13,7 +13,7 @@ import pyarrow as pa
 import shapely
 from tqdm import tqdm
 
-from project.data.store.cache import check_space
+from project.data.store.cache import make_room
 from project.data.threads import stream_map
 from project.errors import UserError, format_list
 from project.files import write_json
@@ -67,7 +67,7 @@ class Tiler:
         mosaics = [Mosaic(scene.rasters, profile) for scene in scenes]
         plans = self._plan(scenes, mosaics)
         count = sum(map(len, plans))
-        check_space(count * 2 * self.size**2, finder.listing.root)
+        make_room(count * 2 * self.size**2, finder.listing.root)
         rows, stretches = [], []
         progress = tqdm(
             None, f"Tiling {finder.listing.root.name}", count, leave=False, unit="tile", delay=1, disable=None

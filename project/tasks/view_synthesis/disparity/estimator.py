@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from tqdm import tqdm
 
-from project.data.store.cache import cache_root, check_space, digest
+from project.data.store.cache import cache_root, digest, make_room
 from project.data.store.pack import Pack
 from project.data.threads import stream_map
 from project.engine.backbones import download_error, quiet_transformers
@@ -55,7 +55,7 @@ class Estimator:
         files = [folder / f"{digest(_stamp(pack.path(row)))}.png" for row in rows]
         missing = {file: row for row, file in zip(rows, files, strict=True) if not file.exists()}
         if missing:
-            check_space(2 * _KEPT_PIXELS * len(missing), "the estimated disparity")
+            make_room(2 * _KEPT_PIXELS * len(missing), "the estimated disparity")
             log.info("Estimating the disparity of %s photos with %s, once.", f"{len(missing):,}", self.name)
             images = zip(missing, stream_map(pack.image, missing.values()), strict=True)
             for file, image in tqdm(
