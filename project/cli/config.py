@@ -48,7 +48,7 @@ def compose(program: str, overrides: Sequence[str], config_dir: PathLike | None 
 def published_data(task: str) -> Config:
     """The data settings for a checkpoint that has none: those of the task's `original` recipe."""
     recipe = f"recipe={task}/original" if (CONF / f"recipe/{task}/original.yaml").exists() else f"task={task}"
-    return compose("train", [recipe, "data.root=.", *(["recipe=null"] if recipe.startswith("task") else [])])["data"]
+    return compose("evaluate", [recipe, "data.root=."])["data"]
 
 
 def complete(
@@ -78,7 +78,7 @@ def complete(
     from project.engine.builder import choose_recipe
 
     config = {"task": task, "recipe": recipe} | _with_defaults(composed)
-    if program != "train" or recipe is not None or "recipe" in map(key_of, overrides):
+    if program != "train" or recipe is not None:
         return config
     chosen, reason = choose_recipe(config, map(key_of, overrides), run_dir or config["run"]["dir"])
     if chosen is None:
@@ -131,7 +131,7 @@ def _unknown_key(key: str, overrides: Sequence[str]) -> str:
     known = ["task", "recipe"]
     choices = [override.partition("=")[2] for override in overrides if key_of(override) in ("task", "recipe")]
     if choices and (task := re.split("[/,]", choices[0])[0]) in task_targets():
-        known += flattened(compose("train", [f"task={task}", "recipe=null", "data.root=."]))
+        known += flattened(compose("evaluate", [f"task={task}", "data.root=."]))
     same_end = [name for name in known if name.endswith(f".{key.rpartition('.')[2]}")]
     hint = f" Did you mean {same_end[0]}?" if same_end else suggest(key, known)
     return f"{key} is not a setting.{hint} Add --help to the command to list them all."
