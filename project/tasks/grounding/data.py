@@ -2,7 +2,8 @@
 
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,17 +16,18 @@ from project.data import seeding
 from project.data.folders import split_names
 from project.data.scan import existing_folder, listed
 from project.data.scenes import demo_folder, make_scene
-from project.data.store.pack import MOST_UNREADABLE, Pack
+from project.data.store.pack import Pack
 from project.data.store.packing import Source
 from project.engine.arguments import Fraction
 from project.engine.datamodule import DataModule
 from project.errors import MissingSplit, UserError, format_list
 from project.files import PathLike, write_json_lines
-from project.tasks.grounding.annotations.boxes import BoxConvention, check_convention, corners, faults
+from project.tasks.grounding.annotations.boxes import BoxConvention, check_convention, corners
 from project.tasks.grounding.annotations.published import DatasetName, Published
 from project.tasks.grounding.annotations.tables import BoxFormat, Expression, find_table, read_annotations
 from project.tasks.grounding.network.anchors import is_input_size
-from project.tasks.grounding.samples import ResizedImages, Split, TrainingSamples, ValidationSamples
+from project.tasks.grounding.samples import TrainingSamples, ValidationSamples
+from project.tasks.grounding.split import ResizedImages, Split
 from project.tasks.grounding.words import Tokeniser, mirrored
 
 log = logging.getLogger(__name__)
@@ -82,13 +84,11 @@ class GroundingData(DataModule):
         return demo_folder("phrases", count, lambda folder: write_scenes(folder, count))
 
     def read(self, root: Path, training: bool) -> None:
-        train, scored = self._published(root, training) if self.dataset else self._table(root, training)
-        train, scored = train and self._usable(train, True), scored and self._usable(scored, False)
-        for name, split in {"train": train, self.split: scored}.items():
+        find = self._published(root, training) if self.dataset else self._table(root, training)
+        train, scored = self.choose(root, find, training)
+        for name, split in {"train": train, self.scored_name: scored}.items():
             if split:
                 log.info("%s: %s expressions on %s images.", name, f"{len(split):,}", f"{len(set(split.rows)):,}")
-        if train and scored and self.split not in ("train", "all"):
-            self._report_shared(train, scored)
         self.validation = ValidationSamples(scored, self.fill) if scored else None
         if train:
             flip = 0.5 * any(mirrored(text) != text for text in train.phrases) if self.flip is None else self.flip
@@ -118,62 +118,55 @@ class GroundingData(DataModule):
             )
         return size
 
-    def _published(self, root: Path, training: bool) -> tuple[Split | None, Split | None]:
+    def _published(self, root: Path, training: bool) -> Callable[[str], Split | None]:
         assert self.dataset
         published = Published(root, self.dataset, self.split_by)
 
-        def split(name: str) -> Split:
-            expressions, form, source = published.read(name)
+        def find(name: str) -> Split | None:
+            try:
+                expressions, form, source = published.read(name)
+            except MissingSplit:
+                if name == ("train" if training else self.split):
+                    raise
+                return None
             if source is None:
                 folder = self._folder(root) if self.image_folder else published.image_folder(expressions[0].image)
                 source = _files(folder, expressions, (self.dataset, published.split_by, name))
             return self._open(expressions, form, source)
 
-        return split("train") if training else None, split(self.split)
+        return find
 
-    def _table(self, root: Path, training: bool) -> tuple[Split | None, Split | None]:
+    def _table(self, root: Path, training: bool) -> Callable[[str], Split | None]:
         path = find_table(root, self.file)
         columns = self.image_column, self.phrase_column, self.split_column, self.box_columns
         expressions, named = read_annotations(path, *columns)
         form = self.box_format or named or "xywh"
-        # Sorted by image, so that the order of the rows decides nothing about the split.
         expressions.sort(key=lambda expression: expression.image)
         whole = self._open(expressions, form, _files(self._folder(root), expressions, str(path)))
-        readable = _sides(whole).all(1)
+        readable = whole.sides().all(1)
         if not readable.any():
             first = whole.images.pack.path(0)
             raise UserError(f"No image that {path} names can be read, such as {first}. Check data.image_folder.")
         numbers = np.array([expression.numbers for expression in expressions])
-        check_convention(path, numbers[readable], _sides(whole)[readable], form, bool(self.box_format or named))
-        train, scored = self._parts(path, np.array([entry.split.lower() for entry in expressions], object), whole.rows)
-        if training and not train.any():
-            raise UserError(f"{path} has no rows whose {self.split_column} is train. Add some, or drop that column.")
-        return whole.select(train) if training else None, whole.select(scored)
+        check_convention(path, numbers[readable], whole.sides()[readable], form, bool(self.box_format or named))
+        labels = np.array([entry.split.lower() or "train" for entry in expressions], object)
+        counts, usual = Counter(labels), {*split_names("train"), *split_names("val"), "test", self.split.lower()}
+        if self.split != "all" and (unused := [f"{n:,} {label}" for label, n in counts.items() if label not in usual]):
+            log.info("Rows of other splits are left alone: %s", format_list(unused))
 
-    def _parts(self, path: Path, labels: np.ndarray, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Which rows are trained on, and which are scored."""
-        counts = Counter(labels)
-        train = np.isin(labels, ["", *split_names("train")])
-        validation = next((name for name in split_names("val") if name in counts), None)
-        if validation:
-            val = labels == validation
-        else:
-            distinct = np.unique(images[train])
-            val = train & np.isin(images, distinct[seeding.hold_out(len(distinct), self.val_fraction, self.seed)])
-        train &= ~val
-        name = self.split.lower()
-        scored = {"train": train, "val": val, "all": np.ones_like(train)}.get(name, labels == name)
-        if name not in ("train", "val") and not scored.any():
-            present = format_list(filter(None, counts), 10) or "no split column"
-            raise MissingSplit(f"data.split={self.split}, but {path} has {present}. Choose one, or all for every row.")
-        if unused := Counter(labels[~(train | val | scored)]):
-            log.info(
-                "Rows of other splits are left alone: %s", format_list(f"{n:,} {label}" for label, n in unused.items())
-            )
-        if name == "val" and validation in (None, "test") and val.any():
-            scope = "its test rows" if validation else "held-out images (data.split=all takes every row)"
-            log.info("%s has no val rows, so the scores are of %s.", path.name, scope)
-        return train, scored
+        def find(name: str) -> Split | None:
+            if name == "all" or (self.split == "all" and not training):
+                return whole
+            if (chosen := np.isin(labels, split_names(name.lower()))).any():
+                return replace(whole.only(chosen), listed_rows=np.unique(whole.rows[chosen]))
+            if name == "train" and training:
+                raise UserError(f"{path} has no rows whose {self.split_column} is train. Add some, or drop the column.")
+            if name not in ("train", "val", "test"):
+                present = format_list(counts, 10)
+                raise MissingSplit(f"data.split={name}, but {path} has {present}. Choose one, or all for every row.")
+            return None
+
+        return find
 
     def _folder(self, root: Path) -> Path:
         return existing_folder(root / Path(self.image_folder or "").expanduser(), "data.image_folder")
@@ -187,44 +180,11 @@ class GroundingData(DataModule):
         rows = {name: row for row, name in enumerate(dict.fromkeys(names))}
         boxes = corners(np.array(numbers, np.float64), form, self.whole_pixels)
         owners = np.array([rows[name] for name in names])
-        return Split(images, owners, np.array(phrases, object), boxes, np.array(locations, object))
-
-    def _usable(self, split: Split, training: bool) -> Split:
-        """Training does without a few faulty boxes. In a scored split one is an error, unless it is published."""
-        split = split.select(split.images.pack.usable(split.rows, training, self.problems))
-        sides = _sides(split)
-        found = faults(split.boxes, sides)
-        wrong = {}
-        for row in np.flatnonzero(found):
-            image = "" if found[row] == "empty" else " of {} x {}".format(*sides[row])
-            wrong[split.locations[row]] = f"the box {split.boxes[row].round(1).tolist()} is {found[row]}{image}"
-        split.boxes = split.boxes.clip(0, np.tile(sides, 2))
-        if not wrong:
-            return split
-        named = format_list((f"{location} ({fault})" for location, fault in wrong.items()), 3)
-        if len(wrong) > MOST_UNREADABLE * len(split) or not (training or self.dataset):
-            raise UserError(f"{len(wrong):,} boxes cannot be right, shown as xyxy: {named}. Correct or remove them.")
-        fate = "skipped" if training else "scored as it is"
-        self.problems.update({location: f"{fate}: {fault}" for location, fault in wrong.items()})
-        log.warning("%d boxes cannot be right, and each is %s: %s", len(wrong), fate, named)
-        return split.select(found == "") if training else split
-
-    def _report_shared(self, train: Split, scored: Split) -> None:
-        if shared := sorted(train.names() & scored.names()):
-            self.records["shared_images.json"] = {"images": shared}
-            log.warning(
-                "%d images are in both train and %s, which flatters the scores: %s. shared_images.json lists them.",
-                *(len(shared), self.split, format_list(shared, 3)),
-            )
+        return Split(images, owners, np.array(phrases, object), boxes, np.array(locations, object), bool(self.dataset))
 
 
 def _files(folder: Path, expressions: list[Expression], variant: object) -> Source:
     return Source.of_files(listed(folder, dict.fromkeys(expression.image for expression in expressions)), variant)
-
-
-def _sides(split: Split) -> np.ndarray:
-    """The width and height of each expression's image, or zeros where it cannot be read."""
-    return np.column_stack(split.images.pack.sizes(split.rows)[::-1])
 
 
 def write_scenes(folder: Path, count: int) -> None:

@@ -8,6 +8,8 @@ from torchmetrics import Metric
 from torchmetrics.functional.detection import intersection_over_union
 from torchmetrics.utilities import dim_zero_cat
 
+from project.engine.intervals import Interval, share_interval
+
 PERCENTS = range(50, 95, 5)
 _CHUNK = 64  # pairs; torchmetrics compares every box with every other
 
@@ -25,6 +27,18 @@ def precisions(ious: np.ndarray) -> dict[str, float]:
     """The mean IoU, and the share of IoUs strictly above each threshold: `pr50` to `pr90`."""
     shares = {f"pr{percent}": float((ious > percent / 100).mean()) for percent in PERCENTS}
     return {"pr50": shares["pr50"], "mean_iou": float(ious.mean())} | shares
+
+
+def hits_interval(hits: Sequence[np.ndarray]) -> Interval:
+    """The interval of a share of phrases, from each image's booleans.
+
+    An image's phrases tend to fail together, so they count as the number of independent ones that would vary as much.
+    """
+    found, asked = np.array([(image.sum(), len(image)) for image in hits], np.float64).T
+    share = found.sum() / asked.sum()
+    variance = np.square(found - share * asked).sum() / asked.sum() ** 2
+    count = min(share * (1 - share) / variance, asked.sum()) if variance else len(hits)
+    return share_interval(share, max(1, round(count)))
 
 
 def detections(boxes: np.ndarray) -> dict[str, torch.Tensor]:

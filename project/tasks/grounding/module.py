@@ -14,12 +14,14 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import nn
 
 from project.data.samples import Batch
+from project.data.split_record import SplitRecord
 from project.engine.arguments import validated
 from project.engine.backbones import BackboneSpec, Normalise
 from project.engine.checkpoint.files import read_state
 from project.engine.checkpoint.migrations import ENTRY
 from project.engine.checkpoint.weights import load_exactly
 from project.engine.distributed import from_all_ranks
+from project.engine.intervals import Interval
 from project.engine.optim.optimizer import ParameterGroup
 from project.engine.scoring import Metrics, Rows
 from project.engine.task import Facts, Graph, Settings, Task
@@ -30,7 +32,7 @@ from project.tasks.grounding import user_batches
 from project.tasks.grounding.convert import PUBLISHED_FACTS, PUBLISHED_SETTINGS, published_text, renamed
 from project.tasks.grounding.data import GroundingData
 from project.tasks.grounding.loss import grounding_loss
-from project.tasks.grounding.metrics import PrecisionAtIoU, detections, paired_iou, precisions
+from project.tasks.grounding.metrics import PrecisionAtIoU, detections, hits_interval, paired_iou, precisions
 from project.tasks.grounding.network import anchors as anchor_sets
 from project.tasks.grounding.network.context import ContextName
 from project.tasks.grounding.network.darknet import load_darknet
@@ -67,6 +69,7 @@ class Grounding(Task):
     default_optimizer = {"lr": 3e-4, "weight_decay": 0.01}
     default_schedule = {"warmup_fraction": 0.05}
     baseline = "shuffled_pr50"
+    baseline_advice = "Label more images, train for longer, or start from a pretrained trunk and text encoder."
     batch_keys = GroundingData.sample_keys
     outputs = (".jsonl",)
     predict_example = "IMAGE --phrase 'the red square'"
@@ -176,6 +179,9 @@ class Grounding(Task):
     def network_suits(self, facts: Facts) -> bool:
         return all(facts[key] == self.facts[key] for key in ("image_size", "text", "anchors", "bgr"))
 
+    def known_split(self) -> SplitRecord:
+        return self.split_record if Path(self.weights or "").suffix == ".weights" else super().known_split()
+
     def read_weights(self) -> dict[str, Any] | None:
         if (path := Path(self.weights or "").expanduser()).suffix != ".weights":
             return super().read_weights()
@@ -264,6 +270,7 @@ class Grounding(Task):
         if self.data is not None and self.score_shuffled:
             shuffled = [paired_iou(boxes[1::2, :4], true) for boxes, true in zip(found, truth, strict=True)]
             rows = {"found": [boxes[::2] for boxes in found], "shuffled_iou": shuffled}
+        rows["iou"] = [paired_iou(boxes[:, :4], true) for boxes, true in zip(rows["found"], truth, strict=True)]
         return rows | {"preds": list(map(detections, rows["found"])), "target": list(map(detections, truth))}
 
     def configure_metrics(self) -> Metrics:
@@ -275,6 +282,9 @@ class Grounding(Task):
         if self.score_shuffled:
             log.info("There is no shuffled_pr50 for your own Dataset, whose phrases are only known batch by batch.")
         return {}
+
+    def interval(self, score: float, rows: Rows) -> Interval | None:
+        return hits_interval([ious > 0.5 for ious in rows["iou"]]) if "iou" in rows else None
 
     def report(self, rows: Rows, folder: Path) -> None:
         write_json_lines(folder / "predictions.jsonl", Results(self.data.validation, rows).records())

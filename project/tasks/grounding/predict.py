@@ -13,7 +13,7 @@ from torchvision.ops import nms
 
 from project.data import pictures
 from project.data.inputs import Input, find_inputs, in_batches, read_inputs
-from project.data.scan import ending
+from project.data.scan import DiskSpelling, ending
 from project.data.streams import upload
 from project.data.threads import in_chunks
 from project.errors import UserError, format_list
@@ -113,10 +113,11 @@ def read_queries(inputs: Any, phrases: Sequence[str], columns: dict[str, str], t
             for phrase in phrases:
                 ask(entry, phrase)
             continue
+        spelling = DiskSpelling(entry.source.parent)
         for location, row in read_rows(entry.source, columns):
             name, phrase = image_and_phrase(row, location)
             tokeniser.check(phrase, location)
-            if not os.path.isfile(path := entry.source.parent / name):
+            if not os.path.isfile(path := entry.source.parent / spelling(name)):
                 raise UserError(
                     f"{location}: {path} does not exist. Give image paths starting from the table's folder."
                 )

@@ -20,7 +20,7 @@ class Results:
 
     def __init__(self, samples: ValidationSamples, rows: Rows) -> None:
         self.fill = samples.fill
-        self.split = samples.split.select(
+        self.split = samples.split.only(
             np.concatenate([samples.expressions[index] for index in rows["index"].tolist()])
         )
         self.found = np.concatenate(rows["found"])  # (N, 5): xyxy in image pixels, and the score

@@ -1,8 +1,7 @@
 """A split's expressions as batches: augmented one by one for training, and grouped by image for scoring."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from dataclasses import dataclass, field
 
 import cv2
 import numpy as np
@@ -10,68 +9,15 @@ import torch
 
 from project.data import seeding
 from project.data.samples import Batch, Request, Samples
-from project.data.store.decoded import DecodedCache
-from project.data.store.pack import Pack
 from project.data.transforms.kernels import per_image
 from project.data.transforms.pipelines import Pipeline, Steps, require_rgb
+from project.tasks.grounding.split import Split
 from project.tasks.grounding.transforms import colour
 from project.tasks.grounding.transforms.letterbox import Letterbox
 from project.tasks.grounding.words import Tokeniser, mirrored
 
 _ATTEMPTS = 10  # of a user's pipeline, to keep the box in view
 _MIN_VISIBILITY = 0.25
-
-
-class ResizedImages:
-    """A pack's images at the network's size. If all fit `memory` bytes, each is decoded and resized only once."""
-
-    def __init__(self, pack: Pack, size: int, whole_pixels: bool, memory: float) -> None:
-        self.pack, self.size, self.whole_pixels = pack, size, whole_pixels
-        starts = np.arange(len(pack) + 1) * 3 * size**2
-        self.bytes = int(starts[-1]) if starts[-1] <= memory else 0
-        self._cache = DecodedCache(starts) if self.bytes else None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.pack, self.size, self.whole_pixels, self.bytes)
-
-    def letterbox(self, row: int) -> Letterbox:
-        return Letterbox(int(self.pack.height[row]), int(self.pack.width[row]), self.size, self.whole_pixels)
-
-    def image(self, row: int) -> np.ndarray:
-        """The pixels without padding. They may be the kept ones: do not write to them."""
-        if self._cache is None:
-            return self._resize(row)
-        width, height = self.letterbox(row).inner
-        return self._cache.get(row, height, width, self._resize)
-
-    def _resize(self, row: int) -> np.ndarray:
-        return self.letterbox(row).resize(self.pack.image(row))
-
-
-@dataclass
-class Split:
-    """Per expression: its image's row in the pack, its phrase, its xyxy box in image pixels and its file and line."""
-
-    images: ResizedImages
-    rows: np.ndarray
-    phrases: np.ndarray
-    boxes: np.ndarray
-    locations: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def select(self, chosen: np.ndarray) -> Self:
-        columns = ("rows", "phrases", "boxes", "locations")
-        return replace(self, **{name: getattr(self, name)[chosen] for name in columns})
-
-    def names(self) -> set[str]:
-        return set(map(self.images.pack.name, np.unique(self.rows)))
-
-    def input_sizes(self) -> np.ndarray:
-        """Each box's width and height in the network's pixels."""
-        ratios = self.images.size / np.maximum(*self.images.pack.sizes(self.rows))
-        return (self.boxes[:, 2:] - self.boxes[:, :2]) * ratios[:, None]
 
 
 @dataclass

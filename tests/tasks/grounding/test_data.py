@@ -14,9 +14,12 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from project.data.seeding import hold_out
+from project.data.split_record import SplitRecord
 from project.errors import UserError
 from project.files import write_json, write_json_lines, write_text
 from project.tasks.grounding import GroundingData
+from project.tasks.grounding.annotations import read_annotations
 from project.tasks.grounding.annotations.pickles import read_pickle
 from project.tasks.grounding.convert import read_corpus
 from project.tasks.grounding.words import SPECIAL
@@ -158,6 +161,8 @@ def test_every_layout_reads_back_like_a_table(tmp_path, layout):
         data, expected = opened(tmp_path / "set", split=split, **settings), opened(tmp_path / "table", split=split)
         assert contents(data.training) == contents(expected.training)
         assert contents(data.validation) == contents(expected.validation)
+        if split != "val":
+            assert contents(data.for_testing().validation) == contents(expected.for_testing().validation)
     assert [entry[:2] for entry in contents(data.training)] == sorted((r["phrase"], xyxy(r["bbox"])) for r in ROWS[:4])
     assert len(data.training.split.images.pack) == 2
 
@@ -166,7 +171,7 @@ def test_every_layout_reads_back_like_a_table(tmp_path, layout):
 def test_test_takes_in_both_halves_and_the_original_truncates_before_adding(tmp_path, write):
     write(tmp_path)
     data = opened(tmp_path, dataset="refcoco", split="test", whole_pixels=True)
-    assert sorted(data.validation.split.phrases) == ["ball", "grass"]
+    assert sorted(data.for_testing().validation.split.phrases) == ["ball", "grass"]
     assert data.training.split.boxes[0].tolist() == [4, 6, 24, 16]
 
 
@@ -320,7 +325,7 @@ def test_without_a_split_column_images_are_held_out_whatever_the_order_of_rows(t
     rows = [{"image": f"{n % 20}.jpg", "phrase": f"thing {n}", "bbox": [30, 30, 9, 9]} for n in range(60)]
     data = opened(table(tmp_path, rows, 20), val_fraction=0.25)
     held = data.validation.split.names()
-    assert len(held) == 5 and len(data.training) == 45 and not held & data.training.split.names()
+    assert held and len(data.training) == 60 - 3 * len(held) and not held & data.training.split.names()
     assert opened(table(tmp_path, rows[::-1], 20), val_fraction=0.25).validation.split.names() == held
     assert len(opened(tmp_path, "validate", split="all").validation.split) == 60
 
@@ -328,4 +333,25 @@ def test_without_a_split_column_images_are_held_out_whatever_the_order_of_rows(t
 def test_images_in_both_splits_are_reported(tmp_path, messages):
     data = opened(table(tmp_path, changed(4, image="./0.jpg")))
     assert data.records == {"shared_images.json": {"images": ["0.jpg"]}}
-    assert any("in both train and val" in line for line in messages)
+    assert any("in both train and val" in line for line in messages) and data.training.split.names() == {"1.jpg"}
+
+
+def test_test_rows_do_not_stand_in_for_val(tmp_path):
+    rows = [ROWS[3] | {"image": f"{n}.jpg", "split": "train" if n < 16 else "test"} for n in range(20)]
+    data, tested = opened(table(tmp_path, rows, 20)), {f"{n}.jpg" for n in range(16, 20)}
+    assert data.has_test and not tested & (data.validation.split.names() | data.training.split.names())
+    assert data.for_testing().validation.split.names() == tested
+
+
+def test_format_1_keeps_its_split_by_position(tmp_path):
+    rows = [{"image": f"{n % 20}.jpg", "phrase": f"thing {n}", "bbox": [30, 30, 9, 9]} for n in range(60)]
+    data = GroundingData(table(tmp_path, rows, 20), image_size=64)
+    data.honour(SplitRecord(positional={"val_fraction": 0.25, "seed": 3, "size": 45, "root": str(tmp_path)}))
+    data.setup("validate")
+    assert data.validation.split.names() == set(np.sort([f"{n}.jpg" for n in range(20)])[hold_out(20, 0.25, 3)])
+
+
+def test_a_decimal_comma_in_one_number_settles_the_others(tmp_path):
+    (tmp_path / "a.csv").write_text("image;phrase;x1;y1;x2;y2\na.png;dog;34,125;10,5;80;44,375\n")
+    (expression,), _ = read_annotations(tmp_path / "a.csv", "image", "phrase", "split", None)
+    assert expression.numbers == [34.125, 10.5, 80, 44.375]

@@ -8,8 +8,9 @@ import pytest
 import torch
 from torchvision.ops import box_iou
 
+from project.engine.intervals import share_interval
 from project.tasks.grounding.loss import grounding_loss
-from project.tasks.grounding.metrics import PERCENTS, paired_iou, precisions
+from project.tasks.grounding.metrics import PERCENTS, hits_interval, paired_iou, precisions
 from project.tasks.grounding.network.anchors import PUBLISHED, Anchors, fit_anchors, shape_iou
 from tests.tasks.grounding.formulas import as_outputs, case, close, wave
 
@@ -121,3 +122,8 @@ def test_the_authors_released_predictions_score_as_expected(real_data, name):
         *expected["correct_hits"].values()
     ]
     close(scores["mean_iou"], expected["correct_mean_iou"], 1e-6)
+
+
+def test_phrases_that_fail_together_count_once_in_the_interval():
+    hits = [np.array([number < 6]) for number in range(10)]
+    assert hits_interval(hits) == hits_interval([hit.repeat(5) for hit in hits]) == share_interval(0.6, 10)

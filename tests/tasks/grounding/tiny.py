@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.support import Habits
+from tests.support import DataSet, Habits
 
 # 5 batches an epoch, and 13 validation images, which neither 2 nor 3 devices divide.
 TINY = {
@@ -48,3 +48,14 @@ class Pyramid(torch.nn.Module):
 
 
 HABITS = {"grounding": Habits(Squares, Pyramid, {"box_weight": 2.0, "score_shuffled": False}, {"image_size": 96})}
+
+
+def write_table(root, images):
+    rows = ["image,phrase,x1,y1,x2,y2"]
+    for name, (image, label) in images.items():
+        image.save(root / f"{name}.png")
+        rows += [f"{name}.png,thing {label},{8 + label},8,40,40", f"{name}.png,the other,30,30,60,50"]
+    (root / "annotations.csv").write_text("\n".join(rows))
+
+
+DATA_SETS = {"grounding": DataSet(write_table, lambda samples: samples.split.names())}

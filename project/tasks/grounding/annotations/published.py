@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import pyarrow.parquet as pq
 
 from project.data.formats.tables import read_text
-from project.data.scan import listed, subfolders
+from project.data.scan import DiskSpelling, listed, subfolders
 from project.data.store.packing import Item, Source
 from project.errors import MissingSplit, UserError
 from project.tasks.grounding.annotations.boxes import BoxConvention
@@ -81,7 +81,7 @@ class Published:
     def image_folder(self, name: str) -> Path:
         """The folder that has the image `name`. The images may also lie beside `root`."""
         for folder in (base / folder for base in (self.root, self.root.parent) for folder in _IMAGE_FOLDERS):
-            if (folder / name).is_file():
+            if (folder / DiskSpelling(folder)(name)).is_file():
                 return folder
         raise UserError(f"Found no images of {self.dataset}, such as {name}, in {self.root}. Set data.image_folder.")
 

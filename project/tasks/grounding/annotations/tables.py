@@ -128,14 +128,12 @@ def _numbers(cells: list[Any], location: str) -> list[float]:
         text = values.strip("[]() ")
         values = text.split(";") if ";" in text else re.split(r"\s*,\s*|\s+", text)
     try:
-        numbers = [_number(str(value).strip()) for value in values] if isinstance(values, list) else []
+        texts = [str(value).strip() for value in values] if isinstance(values, list) else []
+        commas = any(map(_DECIMAL_COMMA.fullmatch, texts))  # then the box's other commas are decimal too
+        numbers = [float(text.replace(",", ".") if commas else text) for text in texts]
     except ValueError:
         numbers = []
     if len(numbers) != 4 or not all(map(math.isfinite, numbers)):
         shown = cells[0] if len(cells) == 1 else cells
         raise UserError(f"{location}: the box {shown!r:.80} is not four numbers. Write pixels, as in 1024 or 10.5.")
     return numbers
-
-
-def _number(text: str) -> float:
-    return float(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text)
