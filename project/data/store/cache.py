@@ -85,6 +85,14 @@ def cached(
     return folder
 
 
+def growing_entry(kind: str, identity: object, version: object, source: Path | None = None) -> Path:
+    """An entry that starts empty, for results that are too costly to lose with a kill. It is evicted as a whole.
+
+    The caller adds files atomically, after `make_room`, and checks those that it finds.
+    """
+    return cached(kind, identity, version, lambda folder: None, source)
+
+
 def entries() -> list[Entry]:
     """All entries, the least recently used first."""
     found = []
@@ -94,6 +102,7 @@ def entries() -> list[Entry]:
             source, size = manifest["source"], sum(size for size, _ in manifest["files"].values())
         except (OSError, ValueError):
             source, size, used = None, 0, 0
+        if not size:  # a damaged or a growing entry
             with suppress(OSError):
                 size = sum(file.stat().st_size for file in _files(folder))
         found.append(Entry(folder, folder.parts[-3], source, size, used))
