@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -20,13 +21,13 @@ from project.engine.checkpoint.files import read_checkpoint
 from project.engine.checkpoint.migrations import ENTRY
 from project.engine.checkpoint.weights import load_exactly, strip_prefix
 from project.engine.datamodule import DataModule
-from project.errors import MissingSplit, UserError
+from project.errors import UserError
 from project.files import PathLike, absolute
 from project.tasks.view_synthesis.disparity import maps
 from project.tasks.view_synthesis.disparity.estimator import DEFAULT_ESTIMATOR, Estimator
 from project.tasks.view_synthesis.network import SMALLEST, STRIDE
 from project.tasks.view_synthesis.rendering.camera import PoseSampler
-from project.tasks.view_synthesis.samples import Layout, Photos, map_pack
+from project.tasks.view_synthesis.samples import FoundPhotos, Layout, Photos, map_pack
 from project.tasks.view_synthesis.stereo import StereoPairs, holds_stereo
 from project.tasks.view_synthesis.warpback.inpainter import Inpainter
 from project.tasks.view_synthesis.warpback.pairs import PairMaker, make_holes
@@ -107,51 +108,47 @@ class PhotoData(DataModule):
     def read(self, root: Path, training: bool) -> None:
         if any(side % STRIDE or side < SMALLEST for side in self.size):
             raise UserError(f"data.image_size={self.image_size}: use multiples of {STRIDE}, from {SMALLEST} on.")
-        train_folder, scored_folder = self._folders(root, training)
-        if scored_folder:
-            train = self._open(train_folder, training=True) if training else None
-            self.validation = self._scored(scored_folder)
-        else:
-            whole = self._open(train_folder, training=True)
-            held = seeding.hold_out(len(whole), self.val_fraction, self.seed)
-            train = replace(whole, rows=whole.rows[~held])
-            self.validation = replace(whole, rows=whole.rows[~held if self.split == "train" else held])
-        if isinstance(self.validation, Photos):
-            self.validation.rows = self.validation.rows[:: self.val_stride]
-        self.training = train and replace(train, pipeline=None if self.augment is None else Pipeline(self.augment))
+        poses = self.poses
+        train, scored = self.choose(root, lambda split: self._find(root, split, training), training)
 
-    def _folders(self, root: Path, training: bool) -> tuple[Path, Path | None]:
-        """Where to train, and where to score, unless that is on a held-out share."""
-        train, scored = split_folder(root, "train") or root, split_folder(root, self.split)
+        def samples(found: FoundPhotos, stride: int = 1) -> Photos:
+            packs = found.photos, found.open_maps()
+            return Photos(*packs, found.rows[::stride], self.size, poses, self.maker(), self.antialias)
+
+        self.validation = samples(scored, self.val_stride) if isinstance(scored, FoundPhotos) else scored
+        if train is not None:
+            self.training = replace(samples(train), pipeline=None if self.augment is None else Pipeline(self.augment))
+
+    def _find(self, root: Path, split: str, training: bool) -> Any:
+        """A split's `FoundPhotos` or `StereoPairs`, if it exists. Where the root has no splits, all is `train`."""
+        train = split_folder(root, "train") or root
         photos = subfolder(train, "images") or train
-        if photos == root and holds_stereo(root):
+        others = [folder for name in ("val", "test", self.split) if (folder := split_folder(root, name))]
+        if photos == root and not others and holds_stereo(root):
             if training:
                 raise UserError(f"{root} holds stereo pairs, which are for scoring. Give it as data.val_root.")
-            return train, root
-        if training and scored and photos == root:
-            raise UserError(f"{root} has {scored.name}/ but no train/. Put the training data there.")
-        if self.split == "all" and not training:
-            return train, root
-        if not scored and self.split not in ("val", "train"):
-            raise MissingSplit(f"data.split={self.split}, but {root} has no folder of that name.")
-        if self.val_root and self.split == "val":
-            scored = existing_folder(self.val_root, "data.val_root")
-            if training and (scored.samefile(train) or scored.resolve().is_relative_to(photos.resolve())):
-                raise UserError(f"data.val_root={scored} is among the photos that are trained on. Move it elsewhere.")
-        return train, scored
+            return self._stereo(root)
+        if split == "train":
+            if photos != root or not others or self.split == "all":
+                return self._photos(train)
+            if training:
+                raise UserError(f"{root} has {others[0].name}/ but no train/. Put the training data there.")
+            return None
+        folder = split_folder(root, split)
+        if self.val_root and split == "val":
+            folder = existing_folder(self.val_root, "data.val_root")
+            if training and (folder.samefile(train) or folder.resolve().is_relative_to(photos.resolve())):
+                raise UserError(f"data.val_root={folder} is among the photos that are trained on. Move it elsewhere.")
+        return folder and (self._stereo(folder) if holds_stereo(folder) else self._photos(folder))
 
-    def _scored(self, folder: Path) -> Photos | StereoPairs:
-        return StereoPairs.of(folder) if holds_stereo(folder) else self._open(folder, training=False)
+    def _stereo(self, folder: Path) -> StereoPairs:
+        return StereoPairs.of(folder)
 
-    def _open(self, folder: Path, training: bool) -> Photos:
-        poses, layout = self.poses, Layout.of(folder)
+    def _photos(self, folder: Path) -> FoundPhotos:
+        layout, estimator = Layout.of(folder), Estimator(self.estimator, self.estimator_depth, self.device)
         photos = self.pack(layout.photos, self.pack_size)
-        rows = np.arange(len(photos))
-        rows = rows[photos.usable(rows, training, self.problems)]
-        estimator = Estimator(self.estimator, self.estimator_depth, self.device)
-        prepared = map_pack(layout, photos, self.size, depth=self.depth, antialias=self.antialias, estimator=estimator)
-        rows = rows[prepared.usable(rows, training, self.problems)]
-        return Photos(photos, prepared, rows, size=self.size, poses=poses, make=self.maker(), antialias=self.antialias)
+        open_maps = partial(map_pack, layout, photos, self.size, self.depth, self.antialias, estimator)
+        return FoundPhotos(photos, cache(open_maps), np.arange(len(photos)))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -163,10 +160,8 @@ class InpaintingData(PhotoData):
     def maker(self) -> Callable[..., Batch]:
         return make_holes
 
-    def _scored(self, folder: Path) -> Photos:
-        if holds_stereo(folder):
-            raise UserError(f"{folder} holds stereo pairs, which only view_synthesis scores. Give a folder of photos.")
-        return self._open(folder, training=False)
+    def _stereo(self, folder: Path) -> StereoPairs:
+        raise UserError(f"{folder} holds stereo pairs, which only view_synthesis scores. Give a folder of photos.")
 
 
 @dataclass(eq=False, kw_only=True)

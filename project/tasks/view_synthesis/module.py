@@ -19,6 +19,7 @@ from project.engine.arguments import Fraction, validated
 from project.engine.backbones import BackboneSpec
 from project.engine.batch_norm import SyncBatchNorm
 from project.engine.checkpoint.weights import load_exactly
+from project.engine.intervals import Interval, mean_interval
 from project.engine.scoring import Rows
 from project.engine.task import Facts, Graph, Settings, Task
 from project.engine.user_data import UserBatches
@@ -70,6 +71,7 @@ class ViewSynthesis(Task):
     default_optimizer = {"name": "adam", "lr": 1e-4, "weight_decay": 4e-5, "decay_norms": True, "decay_biases": True}
     default_schedule = {"name": "step", "milestones": [0.5, 0.75]}
     baseline = "unmoved_psnr"
+    baseline_advice = "Train for longer, and check that the maps are larger where things are nearer."
     batch_keys = ViewSynthesisData.sample_keys
     outputs = (*writers.SIZES, "")
     predict_example = "PHOTO --disparity MAP"
@@ -239,6 +241,9 @@ class ViewSynthesis(Task):
 
     def score(self, rows: Rows) -> dict[str, float]:
         return mean_scores(rows)
+
+    def interval(self, score: float, rows: Rows) -> Interval | None:
+        return mean_interval(rows["psnr"])
 
     def report(self, rows: Rows, folder: Path) -> None:
         report.write_scores(rows, self.data.validation, folder)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from project.data.decode import Kind
 from project.data.samples import Batch, Request, Samples
 from project.data.scan import Listing, listed, scan, scan_images, subfolder
+from project.data.splits import Identities, by_position
 from project.data.store.pack import Pack
 from project.data.store.packing import Item, Source
 from project.data.streams import upload
@@ -85,9 +86,35 @@ def map_pack(layout: Layout, photos: Pack, size: Size, depth: bool, antialias: b
             )
 
     variant = ("maps", size, depth, antialias, photos.folder.parent.name, photos.exif, estimator.name, estimator.depth)
-    fingerprint = (layout.photos.fingerprint, layout.depth, layout.maps and layout.maps.fingerprint)
+    fingerprint = (layout.photos.fingerprint, layout.depth, layout.maps and layout.maps.fingerprint, estimator.version)
     room = 2 * size[0] * size[1] * len(photos)
     return Pack.of(Source(layout.photos.root, variant, fingerprint, room, len(photos), items))
+
+
+class FoundPhotos(NamedTuple):
+    """Some `rows` of a folder's photos. Their maps are opened only when needed, since that may estimate them."""
+
+    photos: Pack
+    open_maps: Callable[[], Pack]
+    rows: np.ndarray
+
+    def identities(self) -> Identities:
+        return Identities(self.photos.fingerprints(self.rows), lambda index: self.photos.name(self.rows[index]))
+
+    def only(self, kept: np.ndarray) -> "FoundPhotos":
+        return self._replace(rows=self.rows[kept])
+
+    def usable(self, training: bool, problems: dict[str, str]) -> "FoundPhotos":
+        readable = self.only(self.photos.usable(self.rows, training, problems))
+        return readable.only(self.open_maps().usable(readable.rows, training, problems))
+
+    def positional_hold_out(self, settings: dict[str, Any]) -> np.ndarray | None:
+        usable = self.open_maps().kind[self.rows] != Kind.UNREADABLE
+        if (drawn := by_position(settings, int(usable.sum()))) is None:
+            return None
+        held = np.zeros(len(self.rows), bool)
+        held[usable] = drawn
+        return held
 
 
 @dataclass

@@ -2,14 +2,18 @@
 
 import os
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from project.data.decode import read_image
+from project.data.fingerprints import Fingerprints, fingerprint
 from project.data.samples import Batch, Request, Samples
 from project.data.scan import IMAGE_ENDINGS, ending, scan
+from project.data.splits import Identities
 from project.data.threads import stream_map
 from project.errors import UserError
 from project.tasks.view_synthesis.disparity import maps
@@ -31,6 +35,7 @@ class StereoPairs(Samples):
     """Pairs differ in size, so a batch is a list of `pairs`, each of tensors with a first axis of 1."""
 
     scenes: list[tuple[Path, ...]]  # the files of `_PARTS`
+    images: Fingerprints  # of the left views
 
     @classmethod
     def of(cls, root: Path) -> "StereoPairs":
@@ -41,10 +46,23 @@ class StereoPairs(Samples):
         for folder, files in scenes.items():
             if lacking := [part for part in _PARTS if part not in files]:
                 raise UserError(f"The stereo pair {folder} has no {lacking[0]}.png. Add it, or remove the folder.")
-        pairs = cls([tuple(files[part] for part in _PARTS) for files in scenes.values()])
-        for _ in stream_map(pairs._pair, range(len(pairs))):
+        found = [tuple(files[part] for part in _PARTS) for files in scenes.values()]
+        hashes = stream_map(lambda files: fingerprint(*[read_image(files[0])] * 2), found)
+        return cls(found, Fingerprints(*np.array(list(hashes), np.uint64).T))
+
+    def identities(self) -> Identities:
+        return Identities(self.images, self.name)
+
+    def only(self, kept: np.ndarray) -> "StereoPairs":
+        return StereoPairs(list(compress(self.scenes, kept)), self.images.only(kept))
+
+    def usable(self, training: bool, problems: dict[str, str]) -> "StereoPairs":
+        for _ in stream_map(self._pair, range(len(self))):
             pass  # a bad file should stop a run before it trains
-        return pairs
+        return self
+
+    def positional_hold_out(self, settings: dict[str, Any]) -> None:
+        """Stereo pairs are never trained on."""
 
     def __len__(self) -> int:
         return len(self.scenes)

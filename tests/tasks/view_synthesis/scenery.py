@@ -27,11 +27,11 @@ def red_centre(image):
     return np.array([columns.mean(), rows.mean()])
 
 
-def write_scenes(folder, count, height=64, width=96):
+def write_scenes(folder, count, height=64, width=96, first=0):
     for part in ("images", "disparity"):
         (Path(folder) / part).mkdir(parents=True, exist_ok=True)
     for number in range(count):
-        image, disparity = box_scene(height, width, number)
+        image, disparity = box_scene(height, width, first + number)
         Image.fromarray(image).save(Path(folder) / f"images/p{number}.png")
         Image.fromarray((disparity * 65535).astype(np.uint16)).save(Path(folder) / f"disparity/p{number}.png")
     return Path(folder)

@@ -8,6 +8,9 @@ import torch
 from PIL import Image
 
 from project.data.samples import Request
+from project.data.seeding import hold_out
+from project.data.split_record import SplitRecord
+from project.data.store import cache
 from project.errors import UserError
 from project.tasks.view_synthesis import InpaintingData, ViewSynthesisData
 from project.tasks.view_synthesis.disparity import estimator, maps
@@ -150,9 +153,10 @@ def test_a_rare_bad_map_is_skipped_and_listed():
 
 
 def test_splits():
-    write_scenes("data", 8), write_scenes("other", 5), write_scenes("both/train", 3), write_scenes("both/val", 2)
+    write_scenes("data", 8), write_scenes("other", 5, first=8)
+    write_scenes("both/train", 3), write_scenes("both/val", 2, first=3)
     data = opened(val_fraction=0.25)
-    assert len(data.validation) == 2 and len({*names(data.training), *names(data.validation)}) == 8
+    assert data.validation and len({*names(data.training), *names(data.validation)}) == 8
     data = opened(val_root="other", val_stride=2)
     assert len(data.training) == 8 and names(data.validation) == ["p0.png", "p2.png", "p4.png"]
     data = opened("both")
@@ -163,7 +167,7 @@ def test_splits():
         ("both", {}, "no train/"),
         ("data", {"val_root": "absent"}, "data.val_root"),
         ("data", {"val_root": "data"}, "trained on"),
-        ("data", {"split": "night"}, "no folder"),
+        ("data", {"split": "night"}, "no split named night"),
         ("data", {"image_size": 100}, "multiples of 32"),
         ("data", {"translation": (0, 0, 0)}, "all 0"),
         ("data", {"inpainter_checkpoint": "absent.ckpt"}, "data.inpainter_checkpoint"),
@@ -200,6 +204,29 @@ def test_missing_maps_are_estimated_once(depth_model, monkeypatch):
     assert len(calls) == 1 and len(disparity[0].unique()) == 2 and disparity[1].std() > 0.01
     support.write_photos("data/images", 1)
     assert len(opened(estimator=str(depth_model), image_size=64).training) == 4 and len(calls) == 2
+    (entry,) = [entry for entry in cache.entries() if entry.kind == "disparity" and entry.source == str(depth_model)]
+    files = sorted(entry.folder.glob("*.png"), key=lambda file: file.stat().st_mtime_ns)
+    assert entry.size >= sum(file.stat().st_size for file in files) > 0
+    files[-1].write_bytes(files[-1].read_bytes()[:80])
+    shutil.move("data", "moved")
+    assert len(opened("moved", estimator=str(depth_model)).training) == 4 and len(calls) == 3
+    cache._release(entry.folder)
+    assert entry.folder in [removed.folder for removed in cache.evict(limit=0)] and not entry.folder.exists()
+
+
+def test_maps_pair_however_accents_are_stored():
+    write_scenes("data", 1)
+    Path("data/images/p0.png").rename("data/images/caf\u00e9.png")
+    Path("data/disparity/p0.png").rename("data/disparity/cafe\u0301.png")
+    assert len(opened().training) == 1
+
+
+def test_format_1_keeps_its_split_by_position():
+    write_scenes("data", 20)
+    data = ViewSynthesisData("data", image_size=64)
+    data.honour(SplitRecord(positional={"root": "", "size": 18, "val_fraction": 0.1, "seed": 3}))
+    data.setup("validate")
+    assert data.validation.rows.tolist() == np.flatnonzero(hold_out(20, 0.1, 3)).tolist()
 
 
 def test_estimates_of_depth_are_inverted(depth_model):

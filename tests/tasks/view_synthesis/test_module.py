@@ -91,7 +91,8 @@ def test_scores_on_stereo_pairs(synthesis_run):
 
 
 def test_another_root_is_scored_instead_of_the_runs_validation_folder():
-    write_scenes("data", 3), write_scenes("held", 2), write_stereo("stereo/a"), write_scenes("new/val", 1)
+    write_scenes("data", 3, first=1), write_scenes("held", 2, first=4), write_scenes("new/val", 1, first=6)
+    write_stereo("stereo/a")
     command = [*SYNTHESIS, *BRIEF, "trainer.max_steps=1", "data.root=data", "data.val_root=held", "run.dir=run"]
     support.run("train", *command).succeeded()
     for root, scored in (([], "held"), (["data.root=new"], "new"), (["data.val_root=stereo"], "stereo")):

@@ -99,7 +99,7 @@ def test_pairs_suit_the_models_planes_where_a_checkpoint_has_no_such_fact(change
 
 
 def test_the_test_split_is_tested():
-    write_scenes("data/train", 2), write_scenes("data/val", 1), write_scenes("data/test", 3)
+    write_scenes("data/train", 2), write_scenes("data/val", 1, first=2), write_scenes("data/test", 3, first=3)
     (scores,) = new_trainer().test(model := new_model(), ViewSynthesisData("data", image_size=64), verbose=False)
     assert "test/psnr" in scores and len(model.rows["index"]) == 3
 

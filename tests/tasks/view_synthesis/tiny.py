@@ -1,10 +1,11 @@
 """The smallest runs of these tasks, which the tests of the engine also use."""
 
+import shutil
 from pathlib import Path
 
 import torch
 
-from tests.support import Habits
+from tests.support import DataSet, Habits
 
 # 5 batches an epoch, and 7 validation samples, which neither 2 nor 3 devices divide.
 _SHARED = [
@@ -57,3 +58,14 @@ HABITS = {
     "view_synthesis": Habits(Scenes, Pyramid, {"planes": 3, "l1_weight": 2.0}, {"image_size": [96, 64]}),
     "inpainting": Habits(Scenes, None, {"critic_rate": 0.5}, {"image_size": [96, 64]}),
 }
+
+
+def write_photos_and_maps(root, images):
+    for part in ("images", "disparity"):
+        (root / part).mkdir()
+    for name, (image, _) in images.items():
+        image.save(root / f"images/{name}.png")
+        shutil.copy(_MAP[1], root / f"disparity/{name}.pgm")
+
+
+DATA_SETS = dict.fromkeys(TINY, DataSet(write_photos_and_maps, lambda samples: map(samples.name, range(len(samples)))))

@@ -3,7 +3,6 @@
 import functools
 import logging
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,9 @@ import torch
 from PIL import Image
 from tqdm import tqdm
 
-from project.data.store.cache import cache_root, digest, make_room
+from project.data.decode import Kind, inspect
+from project.data.scan import scan
+from project.data.store.cache import digest, growing_entry, make_room
 from project.data.store.pack import Pack
 from project.data.threads import stream_map
 from project.engine.backbones import download_error, quiet_transformers
@@ -48,12 +49,25 @@ class Estimator:
         except maps.MapError as error:
             raise UserError(f"The estimate of {self.name} is {error}. Choose another depth model.") from error
 
-    def cached(self, pack: Pack, rows: Sequence[int]) -> list[Path]:
-        """The files of these photos' estimates. Each is saved when made, so a kill or a new photo repeats none."""
-        model = os.path.abspath(self.name) if os.path.isdir(self.name) else self.name
-        folder = cache_root() / "disparity" / digest((model, self.depth, pack.exif))
-        files = [folder / f"{digest(_stamp(pack.path(row)))}.png" for row in rows]
-        missing = {file: row for row, file in zip(rows, files, strict=True) if not file.exists()}
+    @property
+    def version(self) -> str | None:
+        """It changes when the files of a model in a folder do."""
+        if not os.path.isdir(self.name):
+            return None
+        return scan(Path(self.name), {".json", ".safetensors", ".bin"}, quiet=True).fingerprint
+
+    def cached(self, pack: Pack, rows: list[int]) -> list[Path]:
+        """The files of these photos' estimates. Each is saved when made, so a kill or a new photo repeats none.
+
+        They go by the photos' pixels, so neither does renaming or moving them.
+        """
+        if not rows:
+            return []
+        source = Path(self.name).absolute() if os.path.isdir(self.name) else None
+        folder = growing_entry("disparity", (str(source or self.name), self.depth), self.version, source)
+        columns = (*pack.fingerprints(np.array(rows)), pack.orientation[rows], pack.height[rows])
+        files = [folder / f"{digest(key)}.png" for key in zip(*(column.tolist() for column in columns), strict=True)]
+        missing = {file: row for row, file in zip(rows, files, strict=True) if not _is_whole(file)}
         if missing:
             make_room(2 * _KEPT_PIXELS * len(missing), "the estimated disparity")
             log.info("Estimating the disparity of %s photos with %s, once.", f"{len(missing):,}", self.name)
@@ -101,6 +115,5 @@ def _within(image: np.ndarray, pixels: int) -> np.ndarray:
     return maps.resized(image, maps.shrunk_size(image.shape, (pixels / image.shape[0] / image.shape[1]) ** 0.5))
 
 
-def _stamp(path: str) -> tuple[str, int, int]:
-    status = os.stat(path)
-    return os.path.realpath(path), status.st_size, status.st_mtime_ns
+def _is_whole(file: Path) -> bool:
+    return file.exists() and inspect(file.read_bytes()).kind != Kind.UNREADABLE

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
+from unicodedata import normalize
 
 import cv2
 import numpy as np
@@ -24,7 +25,7 @@ class MapError(ValueError):
 
 
 class MapFolder(NamedTuple):
-    """A folder's maps by their stems, in any letter case."""
+    """A folder's maps by their stems, in any letter case and however their accents are stored."""
 
     files: dict[str, list[Path]]
 
@@ -32,19 +33,23 @@ class MapFolder(NamedTuple):
     def of(cls, root: Path, names: Iterable[str]) -> "MapFolder":
         files: dict[str, list[Path]] = {}
         for name in names:
-            files.setdefault(os.path.splitext(name)[0].casefold(), []).append(root / name)
+            files.setdefault(_folded(os.path.splitext(name)[0]), []).append(root / name)
         return cls(files)
 
     def find(self, photo: str) -> Path | None:
         """The map for a photo's relative name, which may have kept the photo's ending, as in `a.jpg.png`."""
         stem = os.path.splitext(photo)[0]
-        found = self.files.get(photo.casefold()) or self.files.get(stem.casefold(), [])
+        found = self.files.get(_folded(photo)) or self.files.get(_folded(stem), [])
         if len(found) > 1:
             exact = [path for path in found if path.as_posix().removesuffix(path.suffix).endswith(f"/{stem}")]
             if len(exact) != 1:
                 raise UserError(f"{found[0]} and {found[1]} could both be the map of {photo}. Remove one.")
             return exact[0]
         return found[0] if found else None
+
+
+def _folded(name: str) -> str:
+    return normalize("NFC", name).casefold()
 
 
 def read_values(path: Path) -> np.ndarray:

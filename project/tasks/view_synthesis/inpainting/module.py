@@ -13,6 +13,7 @@ from torch import Tensor
 from project.data import pictures
 from project.data.samples import Batch
 from project.engine.arguments import validated
+from project.engine.intervals import Interval, mean_interval
 from project.engine.optim.optimizer import ParameterGroup
 from project.engine.scoring import Rows
 from project.engine.task import Facts, Graph, Settings, Task
@@ -75,6 +76,7 @@ class Inpainting(Task):
     default_optimizer = {"name": "adam", "lr": 1e-4, "betas": [0.0, 0.9]}
     default_schedule = {"name": "constant"}
     baseline = "mean_colour_hole_l1"
+    baseline_advice = "Train for longer, or set model.refine=true, which learns far sooner."
     batch_keys = InpaintingData.sample_keys
     outputs = (".png", ".npz", "")
     predict_example = "PHOTO --disparity MAP"
@@ -178,6 +180,9 @@ class Inpainting(Task):
         if not rows["hole_share"].any():
             raise SharedError("No validation photo gets a hole. Raise data.translation, or check the disparity maps.")
         return mean_scores(rows)
+
+    def interval(self, score: float, rows: Rows) -> Interval | None:
+        return mean_interval(rows["hole_l1"])
 
     def report(self, rows: Rows, folder: Path) -> None:
         report.write_scores(rows, self.data.validation, folder)
