@@ -136,17 +136,7 @@ class Pack:
             self.path(row): self._index["problem"][int(row)].as_py()
             for row in distinct[self.kind[distinct] == Kind.UNREADABLE]
         }
-        if unreadable:
-            named = format_list((f"{path} ({problem})" for path, problem in unreadable.items()), 3)
-            if not training:
-                raise UserError(f"Cannot read these validation files: {named}. Repair or remove them.")
-            if len(unreadable) > MOST_UNREADABLE * len(distinct):
-                raise UserError(
-                    f"{len(unreadable):,} of {len(distinct):,} training files cannot be read, which is over "
-                    f"{MOST_UNREADABLE:.0%}: {named}. Repair or remove them."
-                )
-            problems.update({path: f"skipped: {problem}" for path, problem in unreadable.items()})
-            log.warning("Skipping %d unreadable training files: %s", len(unreadable), named)
+        check_unreadable(unreadable, len(distinct), training, problems)
         return self.kind[rows] != Kind.UNREADABLE
 
     def _decode(self, row: int) -> np.ndarray:
@@ -164,3 +154,18 @@ class Pack:
 
     def _column(self, name: str) -> np.ndarray:
         return self._index[name].to_numpy()
+
+
+def check_unreadable(unreadable: dict[str, str], count: int, training: bool, problems: dict[str, str]) -> None:
+    """Apply the rule of `Pack.usable` to the problems, by path, of some of `count` files."""
+    if unreadable:
+        named = format_list((f"{path} ({problem})" for path, problem in unreadable.items()), 3)
+        if not training:
+            raise UserError(f"Cannot read these validation files: {named}. Repair or remove them.")
+        if len(unreadable) > MOST_UNREADABLE * count:
+            raise UserError(
+                f"{len(unreadable):,} of {count:,} training files cannot be read, which is over "
+                f"{MOST_UNREADABLE:.0%}: {named}. Repair or remove them."
+            )
+        problems.update({path: f"skipped: {problem}" for path, problem in unreadable.items()})
+        log.warning("Skipping %d unreadable training files: %s", len(unreadable), named)
