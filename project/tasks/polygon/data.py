@@ -1,43 +1,42 @@
 """From a user's imagery and labels to the tiles of each split."""
 
-import json
+import functools
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
-import pyarrow as pa
 import pydantic
 import shapely
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from project.data import seeding
 from project.data.pictures import save_image
-from project.data.scan import listed, scan
+from project.data.scan import DiskSpelling, listed, scan
 from project.data.scenes import demo_folder, make_scene
 from project.data.store.cache import cached
-from project.data.store.pack import Pack
-from project.data.store.packing import Item, Place, Source
 from project.engine.arguments import to_builtin
 from project.engine.datamodule import DataModule
-from project.errors import MissingSplit, UserError
+from project.errors import UserError, format_list
 from project.files import PathLike
+from project.tasks.polygon.geo.blocks import Blocks
 from project.tasks.polygon.geo.layouts import SceneFinder
 from project.tasks.polygon.geo.mosaic import ImageryProfile
 from project.tasks.polygon.geo.rasters import RASTER_ENDINGS
-from project.tasks.polygon.geo.tiling import IMAGES, SUMMARY, TABLE, Tiler
+from project.tasks.polygon.geo.regions import as_in_format_1, bare_stretches, described, regions_of
+from project.tasks.polygon.geo.survey import Surveyor, read_survey
+from project.tasks.polygon.geo.tiling import Region, Tiler, Tiles
 from project.tasks.polygon.geo.vectors import VECTOR_ENDINGS
 from project.tasks.polygon.samples import TileSamples, pipeline
-from project.tasks.polygon.shapes import apply
 from project.tasks.polygon.tokens import Vocabulary
 
 log = logging.getLogger(__name__)
 
-_LAYOUT = 1  # raised when the cached tiles change
-_SIDECARS = frozenset({".prj", ".shx", ".xml", ".tfw", ".pgw", ".jgw", ".wld", ".msk"})
+_LAYOUT = 2  # raised when the cached tiles change
+_SIDECARS = frozenset({".prj", ".shx", ".dbf", ".xml", ".tfw", ".pgw", ".jgw", ".wld", ".msk"})
 
 BandList = Annotated[list[PositiveInt], pydantic.Field(min_length=1, max_length=3)]
 
@@ -94,40 +93,54 @@ class PolygonData(DataModule):
 
     def read(self, root: Path, training: bool, profile: ImageryProfile | None = None) -> None:
         self._reading = root, training
-        folder = self._cut(root, profile)
-        summary = json.loads((folder / SUMMARY).read_text(encoding="utf-8", errors="surrogateescape"))
+        finder, state = self._finder(root)
+        values = self.values if self.values in (None, "scene") else [to_builtin(self.values)]
+        settings = (self.geometry, self.resolution, values, to_builtin(self.bands), profile)
+        surveyor = Surveyor(self.image_size, False, *settings)
+        # Settings are part of an entry's version, so that trying several leaves no copies.
+        identity, version = (str(root), profile is None), (state, asdict(surveyor))
+        survey = cached("scenes", identity, version, functools.partial(surveyor.write, finder), root)
+        summary, columns = read_survey(survey)
         self.scenes, self.kind, self.profile = summary["scenes"], summary["geometry"], ImageryProfile(**summary["look"])
         if self.kind == "lines" and self.order == "shuffled":
             raise UserError("data.order=shuffled would lose where each line starts. Use sorted or stored.")
-        table = pa.ipc.open_file(pa.memory_map(str(folder / TABLE))).read_all()
-        pack = self.pack(_source(root, folder, table, summary["unreadable"]))
-        train, scored = self._split(table, pack, [split for split, _, _ in summary["unreadable"]], training)
-        if not len(scored) and self.split != "val":
-            raise MissingSplit(f"{root} has no samples in the split {self.split}. Check data.root and data.split.")
-        self.validation = TileSamples(pack, table, scored, self.kind, training=False) if len(scored) else None
-        if training:
+        tiler = Tiler(self.image_size, self.overlap, self.kind, self.simplify, self.whole_pixels, self.profile)
+
+        def cut(side: str, regions: list[Region]) -> Tiles:
+            version = (state, asdict(tiler), [(region.scene, region.outline.wkb) for region in regions])
+            folder = cached("tiles", (*identity, side), version, functools.partial(tiler.cut, finder, regions), root)
+            return Tiles(folder, self.image_size, self.overlap, self.profile.channels)
+
+        every = Blocks(columns, np.arange(len(columns["scene"])), self.scenes, summary["files"])
+        train, scored = self._regions(every, summary["unreadable"], functools.partial(cut, "pool"))
+        self.validation = (
+            TileSamples(cut(self.split, scored), self.scenes, self.kind, False) or None if scored else None
+        )
+        if train:
             steps = pipeline(self.augment, self.whole_pixels)
             self.training = TileSamples(
-                pack,
-                table,
-                train,
-                self.kind,
-                training=True,
-                augment=steps,
-                order=self.order,
-                whole_pixels=self.whole_pixels,
+                cut("training", train), self.scenes, self.kind, True, steps, self.order, self.whole_pixels
             )
+        if profile is None:
+            self._warn(summary["notes"])
         if self.root is not None:
             metres = self.profile.resolution
             scale = (
                 f"{np.mean(metres):.3g} m per pixel" if metres else f"1/{self.profile.shrink:.3g} of the images' size"
             )
-            files = sum(scene["files"] for scene in self.scenes)
             log.info(
-                f"Tiles of {self.kind} at {scale}: {len(table):,} (images: {files:,}, scenes: {len(self.scenes):,})."
+                f"Reading {self.kind} at {scale} (images: {len(summary['files']):,}, scenes: {len(self.scenes):,})."
             )
-        for note in summary["notes"] if profile is None else ():
+
+    def _warn(self, notes: list[str]) -> None:
+        for note in notes:
             log.warning(note)
+        sides = [samples.tiles for samples in (self.training, self.validation) if samples]
+        if sides and (stretches := list(bare_stretches(sides, self.scenes))):
+            log.warning(
+                f"Large stretches of imagery have no labels, and teach that nothing is there: "
+                f"{format_list(stretches, 3)}. If they were never labelled, give the labelled region as data.area."
+            )
 
     def adopt(self, facts: dict[str, Any]) -> None:
         if facts["image_size"] != self.image_size:
@@ -153,7 +166,8 @@ class PolygonData(DataModule):
                     "data.simplify or use a finer data.resolution.",
                 )
 
-    def _cut(self, root: Path, profile: ImageryProfile | None) -> Path:
+    def _finder(self, root: Path) -> tuple[SceneFinder, object]:
+        """What finds the scenes, and a value that changes whenever its result may."""
         if 2 * self.overlap > self.image_size:
             raise UserError(f"data.overlap={self.overlap} is over half of data.image_size={self.image_size}. Lower it.")
         if isinstance(self.values, tuple | list) and self.values[0] >= self.values[1]:
@@ -169,23 +183,10 @@ class PolygonData(DataModule):
             labels = [labels_path / name for name in scan(labels_path, endings, quiet=True)]
             if not labels:
                 raise UserError(f"data.labels_path: {labels_path} holds no vector files or masks.")
-        listing = scan(root, endings, quiet=True)
+        listing = scan(root, endings | _SIDECARS)
+        listing, state = scan(root, endings, quiet=True), listing.fingerprint
         named = [*(labels or ()), *filter(None, [area])]
-        beside = listed(root, (str(path.with_suffix(end)) for path in named for end in (path.suffix, ".prj")))
-        version = (_LAYOUT, listing.fingerprint, scan(root, _SIDECARS, quiet=True).fingerprint, beside.fingerprint)
-        values = self.values if self.values in (None, "scene") else [to_builtin(self.values)] * 3
-        tiler = Tiler(
-            size=self.image_size,
-            overlap=self.overlap,
-            geometry=self.geometry,
-            resolution=self.resolution,
-            values=values,
-            bands=to_builtin(self.bands),
-            simplify=self.simplify,
-            whole_pixels=self.whole_pixels,
-            hold_out=self.hold_out,
-            profile=profile,
-        )
+        beside = listed(root, (str(path.with_suffix(end)) for path in named for end in (path.suffix, ".prj", ".dbf")))
         split = "val" if self.split in ("train", "test", "all") else self.split
         choices: dict[str, Any] = {
             "layer": self.layer,
@@ -194,72 +195,66 @@ class PolygonData(DataModule):
             "exif": self.exif,
             "split": split,
         }
-        identity = (str(root), str(labels_path), str(area), tuple(choices.values()), asdict(tiler))
-        finder = SceneFinder(listing, labels or None, area, **choices)
-        return cached("tiles", identity, version, lambda folder: tiler.cut(finder, folder))
+        version = (_LAYOUT, state, beside.fingerprint, str(labels_path), str(area), choices)
+        return SceneFinder(listing, labels or None, area, **choices), version
 
     def _existing(self, key: str) -> Path | None:
         """A path setting, which may be relative to the root."""
         if (given := getattr(self, key)) is None:
             return None
-        for path in (Path(given).expanduser().absolute(), self._reading[0] / given):
-            if path.exists():
+        for folder in (Path.cwd(), self._reading[0]):
+            if (path := folder / DiskSpelling(folder)(str(Path(given).expanduser()))).exists():
                 setattr(self, key, path)
                 return path
         raise UserError(f"data.{key}: {given} does not exist.")
 
-    def _split(self, table: pa.Table, pack: Pack, damaged: list[str], training: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The rows to train on and to score."""
-        scene, unit = table["scene"].to_numpy(), table["unit"].to_numpy()
-        splits = np.array([entry["split"] or "train" for entry in self.scenes], object)[scene]
-        if not {"val", "test"} & set(splits):
-            pool = np.flatnonzero(splits == "train")
-            units, inverse = np.unique(unit[pool], return_inverse=True)
-            if self.hold_out == "first":
-                held = np.arange(len(units)) < max(
-                    int(self.val_fraction * len(units)), len(units) > 1 and self.val_fraction > 0
-                )
-            else:
-                labelled = np.bincount(inverse, table["vertices"].to_numpy()[pool]) > 0
-                held = seeding.hold_out(len(units), self.val_fraction, self.seed, labelled)
-            splits[pool[held[inverse]]] = "val"
-            self.records["split.json"] = {"held_out": list(self._described(table, pool[held[inverse]]))}
-        scored = "test" if self.split == "val" and "val" not in splits else self.split
-        names = {*splits, *(split or "train" for split in damaged)} if scored == "all" else {scored}
-        for name in sorted(names | {"train"} if training else names):
-            bad = [len(table) + index for index, split in enumerate(damaged) if (split or "train") == name]
-            # A tile stands in for each sound file, so that the share of damaged ones is a share of files.
-            sound = sum(entry["files"] for entry in self.scenes if (entry["split"] or "train") == name)
-            pack.usable(np.array([*range(min(sound, len(table))), *bad], int), name == "train", self.problems)
-        return np.flatnonzero(splits == "train"), np.flatnonzero(np.isin(splits, list(names)))
+    def _regions(
+        self, every: Blocks, damaged: list[list[str]], cut: Callable[[list[Region]], Tiles]
+    ) -> tuple[list[Region], list[Region]]:
+        """The regions to train on and to score."""
+        root, training = self._reading
+        splits = np.array([scene["split"] or "train" for scene in self.scenes], object)
+        undivided = not {"val", "test"} & set(splits)
+        if self.hold_out == "first" and undivided and self.val_fraction and not self.folds:
+            first = np.flatnonzero(splits == "train")
+            splits[first[: max(int(self.val_fraction * len(first)), len(first) > 1)]] = "val"
 
-    def _described(self, table: pa.Table, rows: np.ndarray) -> Iterator[dict[str, Any]]:
-        """The scene and bounds of each unit that `rows` are in."""
-        ranges = [(axis, end) for end in ("min", "max") for axis in "xy"]
-        for unit in table.take(rows).group_by(["scene", "unit"], use_threads=False).aggregate(ranges).to_pylist():
-            scene = self.scenes[unit["scene"]]
-            box = np.reshape([unit[f"{axis}_{end}"] for axis, end in ranges], (2, 2)) + np.array(
-                [[0], [self.image_size]]
-            )
-            bounds = np.sort(apply(np.array(scene["transform"]), box), 0).ravel().tolist()
-            yield {"scene": scene["name"], "crs": scene["crs"], "bounds": bounds}
+        @functools.cache
+        def find(name: str) -> Blocks | None:
+            everything = name == "all" or (self.split == "all" and not training)
+            unreadable = {path: problem for split, path, problem in damaged if everything or (split or "train") == name}
+            part = replace(every.only((splits[every["scene"]] == name) | everything), unreadable=unreadable)
+            if not len(part.rows):
+                part.usable(name == "train", self.problems)
+                return None
+            if name != "train" or everything:
+                return part
+            part = part.grouped(self.hold_out, self._known)
+            if undivided and "val" not in splits and self._known:
+                return as_in_format_1(part, self._known, self.image_size, self.overlap, self.hold_out, cut)
+            return part
 
+        train, scored = self._choose_with_labels(root, find, training)
+        held_out = scored is not None and self.scored_name == "val" and (self.folds or "val" not in splits)
+        if scored is not None and self.scored_name == "val" and (held_out or undivided):
+            self.records["split.json"] = {"held_out": list(described(scored))}
+        pool = find("train")
+        others = pool.only(~np.isin(pool.rows, scored.rows)) if held_out and pool and scored else None
+        return regions_of(train) if train else [], regions_of(scored, others) if scored else []
 
-def _source(root: Path, folder: Path, table: pa.Table, unreadable: list[list[str]]) -> Source:
-    """The tiles where they lie, and after them an entry for each file that could not be read."""
-
-    def items() -> Iterator[Item]:
-        for row, extent in enumerate(zip(table["offset"].to_pylist(), table["length"].to_pylist(), strict=True)):
-            yield Item(f"tile {row}", Place(str(folder / IMAGES), *extent))  # type: ignore[arg-type]
-        for _, path, problem in unreadable:
-
-            def fail(problem: str = problem.removeprefix(f"Cannot read {path}: ").rstrip(".")) -> bytes:
-                raise ValueError(problem)
-
-            yield Item(path, fail)
-
-    size = (folder / IMAGES).stat().st_size
-    return Source(root, folder.parent.name, folder.name, size, len(table) + len(unreadable), items, True, True)
+    def _choose_with_labels(
+        self, root: Path, find: Callable[[str], Blocks | None], training: bool
+    ) -> tuple[Blocks | None, Blocks | None]:
+        """As `choose`. Where labels are sparse, more is held out until there is something to score."""
+        fractions = [self.val_fraction * factor for factor in (2, 4) if self.val_fraction * factor < 0.5]
+        for fraction in (self.val_fraction, *fractions, self.val_fraction):
+            train, scored = self.choose(root, find, training, fraction=fraction)
+            if scored is None or not len(scored.rows) or scored["labelled"].any():
+                return train, scored
+            if not training or self.folds or find("val"):
+                break
+        log.warning("The scored imagery has no labels, so its scores say little. Try another seed, or label more.")
+        return train, scored
 
 
 def generated_scenes(count: int, tile: int) -> Path:

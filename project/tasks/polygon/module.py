@@ -20,6 +20,7 @@ from project.engine.arguments import Fraction, construct, named_parameters, vali
 from project.engine.backbones import BackboneSpec, Normalise, create_backbone
 from project.engine.checkpoint.files import read_state
 from project.engine.checkpoint.weights import load_exactly
+from project.engine.intervals import Interval, mean_interval
 from project.engine.scoring import Metrics, Rows
 from project.engine.task import Facts, Graph, Settings, Task
 from project.engine.user_data import UserBatches, check_images
@@ -64,6 +65,7 @@ class Polygon(Task):
     default_optimizer = {"lr": 4e-4, "weight_decay": 1e-4, "betas": (0.9, 0.95)}
     default_schedule = {"name": "linear", "warmup_fraction": 0.05, "warmup_start": 0.0, "final": 0.0}
     baseline = "baseline_iou"
+    baseline_advice = "Train for longer, label more imagery, or check in panel.png that the labels lie on their roofs."
     batch_keys = PolygonData.sample_keys
     outputs = (".geojson", ".gpkg", ".json")
     predict_example = "IMAGERY"
@@ -233,6 +235,10 @@ class Polygon(Task):
             return {}
         scenes = rows["scores"] if self.data is None else report.scene_scores(rows, self.data)
         return {f"published_{name}": float(np.mean([s[name] for s in scenes])) for name in ("iou", "f1", "accuracy")}
+
+    def interval(self, score: float, rows: Rows) -> Interval | None:
+        interval = mean_interval([tile["iou"] for tile in rows["scores"]])
+        return interval and (max(interval[0], 0.0), min(interval[1], 1.0))
 
     def report(self, rows: Rows, folder: Path) -> None:
         report.write_tiles(rows, self.data, folder / "tiles.csv")

@@ -6,15 +6,14 @@ from typing import Any
 
 import cv2
 import numpy as np
-import pyarrow as pa
 import shapely
 import torch
 
 from project.data import seeding
 from project.data.samples import Batch, Request, Samples
-from project.data.store.pack import Pack
 from project.data.transforms.pipelines import Pipeline, require_rgb
 from project.errors import UserError
+from project.tasks.polygon.geo.tiling import Tiles
 from project.tasks.polygon.shapes import Geometry, Shapes, clipped, parts
 from project.tasks.polygon.tokens import Vocabulary
 
@@ -43,9 +42,8 @@ def pipeline(steps: list[Any] | None, whole_pixels: bool) -> Pipeline | None:
 class TileSamples(Samples):
     """A batch has `image`, uint8 (B, 3, S, S). For training it has `tokens` and `successors`, otherwise `shapes`."""
 
-    pack: Pack
-    table: pa.Table
-    rows: np.ndarray
+    tiles: Tiles
+    scenes: list[dict[str, Any]]
     geometry: Geometry
     training: bool
     augment: Pipeline | None = None
@@ -54,29 +52,32 @@ class TileSamples(Samples):
     vocabulary: Any = None
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.tiles)
 
     @functools.cached_property
     def _targets(self) -> dict[tuple[Vocabulary, int], tuple[np.ndarray, np.ndarray]]:
         return {}
 
     def column(self, name: str) -> np.ndarray:
-        return self.table[name].to_numpy()[self.rows]
+        return self.tiles.column(name)
 
     def shapes(self, index: int) -> Shapes:
-        return shapely.get_parts(shapely.from_wkb(self.table["labels"][int(self.rows[index])].as_py()))
+        return self.tiles.shapes(index)
+
+    def image(self, index: int) -> np.ndarray:
+        return np.ascontiguousarray(self.tiles.padded(index)[..., :-1])
 
     def load(self, request: Request) -> Batch:
         if self.training:
             images, tokens, successors = zip(*request.map(lambda index: self._example(index, request)), strict=True)
             batch = {"tokens": torch.from_numpy(np.stack(tokens)), "successors": torch.from_numpy(np.stack(successors))}
         else:
-            images = tuple(request.map(lambda index: self.pack.image(self.rows[index])))
+            images = tuple(request.map(self.image))
             batch = {"shapes": [self.shapes(index) for index in request.indices]}  # type: ignore[dict-item]
         return batch | {"image": torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)}
 
     def _example(self, index: int, request: Request) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        image, vocabulary = self.pack.image(self.rows[index]), self.vocabulary
+        image, vocabulary = self.image(index), self.vocabulary
         target = self._targets.get((vocabulary, index))
         if target is None:
             shapes = self.shapes(index)

@@ -14,6 +14,7 @@ Geometry = Literal["polygons", "lines"]
 Shapes = np.ndarray  # of shapely geometries
 
 DIMENSION = {"polygons": 2, "lines": 1}
+MASK_TOLERANCE = 1.8  # pixels, by which traced labels are simplified
 _FIRST_MULTIPLE = int(shapely.GeometryType.MULTIPOINT)
 _SPECK = 1.0  # pixels of area or length
 _SMALLEST_HOLE, _SMALLEST_SIDE = 10, 5

@@ -46,6 +46,11 @@ def painted(shapes, width, height):
     return np.repeat(np.where(inside, 220, 40).astype(np.uint8)[..., None], 3, 2)
 
 
+def varied(pixels, seed):
+    """The same picture with faint noise, so that it counts as another image."""
+    return pixels + np.random.default_rng(seed).integers(0, 4, pixels.shape, np.uint8)
+
+
 def write_raster(path, pixels, transform=None, crs=UTM, **options):
     import rasterio
 
@@ -96,8 +101,8 @@ def read(root, **settings):
 def agreement(tiles):
     """The IoU of the tiles' labels with their bright pixels."""
     shared = either = 0
-    for index, row in enumerate(tiles.rows):
-        bright = cv2.cvtColor(tiles.pack.image(row), cv2.COLOR_RGB2GRAY) > 130
+    for index in range(len(tiles)):
+        bright = cv2.cvtColor(tiles.image(index), cv2.COLOR_RGB2GRAY) > 130
         labelled = painted(tiles.shapes(index), *bright.shape)[..., 0] > 130
         shared, either = shared + (bright & labelled).sum(), either + (bright | labelled).sum()
     return shared / either

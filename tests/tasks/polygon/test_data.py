@@ -31,11 +31,6 @@ def write_ogr(path, shapes, crs, **options):
     raw.write(path, shapely.to_wkb(shapes), [], [], geometry_type="Polygon", crs=crs, **options)
 
 
-def boxes(tiles):
-    x, y = tiles.column("x"), tiles.column("y")
-    return shapely.box(x, y, x + 48, y + 48)
-
-
 def scenes_of(data, tiles):
     return sorted({Path(data.scenes[scene]["name"]).stem for scene in tiles.column("scene")})
 
@@ -74,7 +69,7 @@ def test_deep_bands_and_nodata():
     data = read("root", bands=[4, 3, 2], val_fraction=0)
     assert data.profile.values == [[420, 1860]] * 3 and agreement(data.training) == 1
     assert shapely.total_bounds(data.training.shapes(0))[0] == pytest.approx(14)
-    assert read("root", bands=[2], values=(0, 1860)).training.pack.image(0).max() == 255
+    assert read("root", bands=[2], values=(0, 1860)).training.image(0).max() == 255
     with pytest.raises(UserError, match="4 bands"):
         read("root", bands=[5, 3, 2])
 
@@ -97,16 +92,6 @@ def test_other_imagery_is_made_to_look_like_the_models():
         data.adopt(maps.small_model(48, "lines").facts)
 
 
-def test_blocks_keep_training_and_validation_tiles_apart():
-    write_town("root", 400, 300)
-    data = read("root", val_fraction=0.2)
-    train, val = (shapely.union_all(boxes(tiles)) for tiles in (data.training, data.validation))
-    assert train.intersection(val).area == 0 and train.area + val.area == 400 * 300
-    held = shapely.union_all([shapely.box(*unit["bounds"]) for unit in data.records["split.json"]["held_out"]])
-    assert held.equals(moved(val, grid()))
-    assert len(read("root", split="all").validation) == len(data.training) + len(data.validation)
-
-
 def test_area_limits_the_work_and_bare_stretches_are_reported(messages):
     write_raster("root/town.tif", painted(town(480, 300), 480, 300))
     write_labels("root/houses.geojson", HOUSES)
@@ -115,7 +100,9 @@ def test_area_limits_the_work_and_bare_stretches_are_reported(messages):
     messages.clear()
     write_labels("root/mapped.geojson", as_shapes([shapely.box(0, 0, 160, 128)]))
     data = read("root", area="mapped.geojson")
-    assert agreement(data.training) == 1 and shapely.total_bounds(boxes(data.training))[2] < 160 + 48
+    assert agreement(data.training) == 1 and data.training.tiles.data_outline(0).bounds[2] == pytest.approx(
+        160, abs=0.01
+    )
     assert not any("no labels" in line for line in messages)
     with pytest.raises(UserError, match=r"Several files.*labels_path"):
         read("root")
@@ -143,7 +130,7 @@ def test_labels_that_miss_the_imagery_show_both_extents():
 
 def test_inria_as_downloaded():
     for number, name in enumerate(["austin1", "austin6", "tyrol-w5", "tyrol-w15"]):
-        write_raster(f"root/train/images/{name}.tif", PIXELS, grid(east=maps.EAST + 80 * number))
+        write_raster(f"root/train/images/{name}.tif", maps.varied(PIXELS, number), grid(east=maps.EAST + 80 * number))
         save(f"root/train/gt/{name}.tif", 255 * (PIXELS[..., 0] > 130).astype(np.uint8))
     write_raster("root/test/images/innsbruck1.tif", PIXELS)
     data = read("root")
@@ -164,7 +151,8 @@ def test_whu_as_downloaded():
     for place, split in enumerate(["train", "val", "test"]):
         save(f"root/{split}/image/1.tif", np.roll(PIXELS, 3 * place, 0))
         save(f"root/{split}/label/1.tif", np.roll(PIXELS, 3 * place, 0)[..., 0] > 130)
-    data = read("root", split="test")
+    (data := read("root")).setup("test")
+    data = data.for_testing()
     assert {data.scenes[scene]["split"] for scene in data.validation.column("scene")} == {"test"}
     assert agreement(data.validation) > 0.97
 
@@ -186,7 +174,7 @@ def test_massachusetts_as_downloaded():
     from pyogrio import raw
 
     for place, split in enumerate(["train", "valid", "test"]):
-        write_raster(f"root/{split}/sat/{place}_15.tiff", PIXELS, grid(east=maps.EAST + 80 * place))
+        write_raster(f"root/{split}/sat/{place}_15.tiff", maps.varied(PIXELS, place), grid(east=maps.EAST + 80 * place))
         save(f"root/{split}/map/{place}_15.tif", PIXELS[..., 0])
     road = moved(shapely.LineString([(0, 20), (480, 30)]), grid())
     raw.write("root/roads.shp", shapely.to_wkb([road]), [], [], geometry_type="LineString", crs=maps.UTM)
@@ -203,9 +191,9 @@ def test_coco_tiles(name):
     court, shed = shapely.box(4, 4, 30, 30) - shapely.box(12, 12, 22, 22), shapely.box(34, 34, 44, 44)
     code = mask.encode(np.asfortranarray(painted([shed], 48, 48)[..., 0] > 130))
     outlines = [[ring.ravel().tolist() for ring in paths(court)], code | {"counts": code["counts"].decode()}, []]
-    for split in ("train", "val"):
-        save(f"root/{split}/images/a.png", painted([court, shed], 48, 48))
-        save(f"root/{split}/images/b.png", painted([], 48, 48))
+    for seed, split in enumerate(("train", "val")):
+        save(f"root/{split}/images/a.png", maps.varied(painted([court, shed], 48, 48), seed))
+        save(f"root/{split}/images/b.png", maps.varied(painted([], 48, 48), seed))
         content = {"images": [{"id": 1, "file_name": "a.png"}, {"id": 2, "file_name": "b.png"}]}
         content["annotations"] = [{"image_id": 1 + (not rings), "segmentation": rings} for rings in outlines]
         Path("root", name.format(split)).parent.mkdir(exist_ok=True)
@@ -220,7 +208,7 @@ def test_tiles_are_cut_once_and_again_when_a_file_changes(monkeypatch):
     cuts, cut = [], Tiler.cut
     monkeypatch.setattr(Tiler, "cut", lambda *arguments: cuts.append(cut(*arguments)))
     before = read("root", val_fraction=0).training.column("vertices").sum()
-    read("root", seed=1)
+    read("root", val_fraction=0, seed=1)
     assert len(cuts) == 1
     write_labels("root/houses.geojson", HOUSES[:3])
     assert read("root", val_fraction=0).training.column("vertices").sum() < before
@@ -235,7 +223,7 @@ def test_crowded_tiles_are_counted(messages):
 
 def test_damaged_files(messages):
     for number in range(101):
-        save(f"root/train/images/{number}.png", PIXELS[:24, :24])
+        save(f"root/train/images/{number}.png", maps.varied(PIXELS[:24, :24], number))
         save(f"root/train/masks/{number}.png", PIXELS[:24, :24, 0] > 130)
     save("root/val/images/0.png", PIXELS)
     save("root/val/masks/0.png", PIXELS[..., 0] > 130)

@@ -24,7 +24,8 @@ def test_the_demo_trains_scores_and_predicts_without_extras(monkeypatch, tmp_pat
     for name in [*sys.modules, "rasterio", "pyogrio", "pycocotools"]:
         if name.partition(".")[0] in ("rasterio", "pyogrio", "pycocotools"):
             monkeypatch.setitem(sys.modules, name, None)
-    assert "Warning" not in support.run("train", *TINY, "run.dir=run").succeeded().text
+    text = support.run("train", *TINY, "run.dir=run").succeeded().text
+    assert text.count("Warning") == text.count("no better than a trivial method") == 1 and "95% interval" in text
     scores = support.metrics("run")
     assert list(scores)[:3] == ["val/iou", "val/baseline_iou", "val/ciou"] and "val/ap" in scores
     with open("run/tiles.csv") as file:

@@ -23,7 +23,7 @@ def test_banepas_labels_survive_tiles_tokens_and_stitching(real_data, monkeypatc
     data.setup("fit")
     tiles, model = data.training, maps.small_model(224, slots=192)
     model.facts["overlap"] = data.overlap
-    labels = {tiles.pack.image(row).tobytes(): tiles.shapes(index) for index, row in enumerate(tiles.rows)}
+    labels = {tiles.image(index).tobytes(): tiles.shapes(index) for index in range(len(tiles))}
 
     def perfect(net, images, search):
         for image in images.permute(0, 2, 3, 1).numpy():
@@ -73,7 +73,7 @@ def test_the_model_fits_banepas_training_tiles(real_data):
     overrides += ["trainer.check_val_every_n_epoch=10000", "trainer.enable_checkpointing=false"]
     model, data, trainer = project.build(*SMALL, f"data.root={real_data / 'polygon/banepa'}", *overrides)
     tiles, counts = data.training, data.training.column("vertices")
-    tiles.rows = tiles.rows[(counts >= 30) & (counts <= 48)][::10][:4]
+    tiles.tiles.table = tiles.tiles.table.take(np.flatnonzero((counts >= 30) & (counts <= 48))[::10][:4])
     trainer.fit(model, data)
     tiles.training = False
     with model.predicting():

@@ -4,7 +4,7 @@ import shapely
 import torch
 
 from project.tasks.polygon import collate
-from tests.support import Habits
+from tests.support import DataSet, Habits
 
 # 75 training tiles make 6 batches an epoch, and 25 validation tiles make 7, which neither 2 nor 3 devices divide.
 TINY = {
@@ -49,3 +49,16 @@ def backbone():
 
 
 HABITS = {"polygon": Habits(Roofs, backbone, {"link_weight": 2.0, "min_area": 9.0}, {"image_size": 40}, collate)}
+
+
+def write_scenes(root, images):
+    for name, (image, label) in images.items():
+        image.save(root / f"{name}.png")
+        (root / f"{name}.geojson").write_text(shapely.to_geojson(shapely.box(8, 8, 18, 18 + label)))
+
+
+def scene_files(samples):
+    return [samples.scenes[scene]["name"] for scene in samples.column("scene")]
+
+
+DATA_SETS = {"polygon": DataSet(write_scenes, scene_files)}

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -48,6 +49,11 @@ class SceneFinder:
     notes: list[str] = field(default_factory=list)
     unreadable: list[tuple[str, str, str]] = field(default_factory=list)  # split, path, problem
 
+    @cached_property
+    def labelled_area(self) -> Vectors | None:
+        return read_vectors([self.area]) if self.area else None
+
+    @cached_property
     def scenes(self) -> list[Scene]:
         paths = [self.listing.root / name for name in self.listing]
         rasters = [path for path in paths if ending(path.name) in RASTER_ENDINGS]
@@ -78,7 +84,9 @@ class SceneFinder:
             self.val_pattern = _INRIA_VALIDATION
         scenes = self._coco(cocos, images) if cocos else self._by_folder(images, vectors, masks)
         if not scenes:
-            reason = self.unreadable[0][2] if self.unreadable else f"No label is named like {format_list(images, 2)}."
+            reason = f"No label is named like {format_list(images, 2)}."
+            if self.unreadable:
+                reason = "Cannot read {1}: {2}.".format(*self.unreadable[0])
             raise UserError(f"{self.listing.root} has no readable imagery with labels. {reason}")
         return scenes
 
@@ -96,7 +104,11 @@ class SceneFinder:
     def _open(self, split: str, paths: list[Path]) -> dict[Path, Raster]:
         opened = stream_map(lambda path: open_or_fail(Input(str(path), path), self.exif), paths, 16)
         results = dict(zip(paths, opened, strict=True))
-        self.unreadable += [(split, str(path), str(r)) for path, r in results.items() if isinstance(r, UserError)]
+        for path, result in results.items():
+            if isinstance(result, UserError):
+                self.unreadable.append(
+                    (split, str(path), str(result).removeprefix(f"Cannot read {path}: ").rstrip("."))
+                )
         return {path: raster for path, raster in results.items() if isinstance(raster, Raster)}
 
     def _held(self, split: str, path: Path) -> str:

@@ -37,6 +37,11 @@ class ImageryProfile:
     values: Any = None
     bands: list[int] | None = None
 
+    @property
+    def channels(self) -> int:
+        """Fewer than three bands are repeated to fill red, green and blue."""
+        return max(3, len(self.bands or ()))
+
     def scale(self, raster: Raster) -> np.ndarray:
         """File pixels per network pixel, along x and y."""
         ground = raster.ground()

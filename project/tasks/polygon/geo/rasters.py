@@ -161,6 +161,13 @@ class Reader:
         flags = [self.file.mask_flag_enums[band - 1][0].name for band in self.bands] if raster.windowed else []
         self.masked = bool(flags) and "all_valid" not in flags
 
+    def stored(self, rows: tuple[int, int], columns: tuple[int, int]) -> np.ndarray:
+        """All bands of a box as the file has them, (H, W, bands)."""
+        if not self.raster.windowed:
+            return self.file[slice(*rows), slice(*columns)]
+        with _gdal(self.raster.entry.name):
+            return np.dstack([self.file.read(band, window=(rows, columns)) for band in self.file.indexes])
+
     def read(self, low: Any, high: Any, size: Any, smooth: bool = True) -> tuple[np.ndarray, np.ndarray]:
         """The box from `low` to `high` at `size`, all (x, y): its values (H, W, 3), and where they are data."""
         (left, top), (right, bottom), (width, height) = (map(int, pair) for pair in (low, high, size))

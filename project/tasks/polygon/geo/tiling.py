@@ -1,13 +1,13 @@
-"""Cutting scenes into labelled tiles, once, into the cache."""
+"""Cutting the regions of one side of the split into labelled tiles, once, into the cache."""
 
+import functools
 import itertools
-import math
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+import mmap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import cv2
 import numpy as np
 import pyarrow as pa
 import shapely
@@ -15,227 +15,240 @@ from tqdm import tqdm
 
 from project.data.store.cache import make_room
 from project.data.threads import stream_map
-from project.errors import UserError, format_list
-from project.files import write_json
-from project.tasks.polygon.geo.layouts import Scene, SceneFinder
+from project.tasks.polygon.geo.layouts import SceneFinder
 from project.tasks.polygon.geo.mosaic import ImageryProfile, Mosaic, Window, origins
-from project.tasks.polygon.geo.rasters import value_range, value_sample
-from project.tasks.polygon.geo.vectors import Vectors, read_vectors, span
-from project.tasks.polygon.shapes import DIMENSION, Geometry, Shapes, clipped, mask_shapes, moved, shift, vertex_count
+from project.tasks.polygon.geo.stitching import Stitcher
+from project.tasks.polygon.shapes import (
+    MASK_TOLERANCE,
+    Geometry,
+    Shapes,
+    as_shapes,
+    clipped,
+    mask_shapes,
+    moved,
+    shift,
+    vertex_count,
+)
+from project.tasks.polygon.tokens import Detections
 
-TABLE, IMAGES, SUMMARY = "tiles.arrow", "tiles.bin", "summary.json"
-
-_TYPICAL_SHARE = 1 / 3  # of a tile's side, which the median building may span
-_WORTH_RESAMPLING = 1.25
-_FINEST_FOR_ROADS = 0.3  # metres per pixel
-_MASK_TOLERANCE = 1.8
-_ENOUGH_SCENES, _ENOUGH_BLOCKS, _LARGEST_BLOCK = 10, 40, 8
-_STRETCH = 5  # tiles a side
+_TILES, _REGIONS, _PIXELS = "tiles.arrow", "regions.arrow", "tiles.bin"
+_TILE_COLUMNS = ("scene", "region", "x", "y", "width", "height", "offset", "vertices", "labels", "share")
 
 
-class Tile(NamedTuple):
-    """`unit` numbers the scene or block that is held out as one. No tile reaches into another unit."""
+class Region(NamedTuple):
+    """A polygon in a scene's pixels that is tiled by itself. Its tiles are black beyond it."""
 
     scene: int
-    unit: int
+    outline: Any
+
+    def starts(self, size: int, overlap: int) -> tuple[list[int], list[int]]:
+        """Where its tiles start, along x and y."""
+        left, top, right, bottom = map(round, self.outline.bounds)
+        xs, ys = origins(right - left, size, overlap), origins(bottom - top, size, overlap)
+        return [left + x for x in xs], [top + y for y in ys]
+
+
+class Tiles:
+    """The tiles of one side of the split, memory-mapped. Each has the imagery's bands, and one that marks the data.
+
+    `table` has a row for each tile. Its `share` counts its pixels of data, less its neighbours' halves of the overlaps.
+    """
+
+    def __init__(self, folder: Path, size: int, overlap: int, bands: int) -> None:
+        self.folder, self.size, self.overlap, self.bands = folder, size, overlap, bands
+        self.table, self._regions = (
+            pa.ipc.open_file(pa.memory_map(str(folder / name))).read_all() for name in (_TILES, _REGIONS)
+        )
+        with (folder / _PIXELS).open("rb") as file:
+            self._pixels = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._labels: dict[int, shapely.STRtree] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.folder, self.size, self.overlap, self.bands)
+
+    def __len__(self) -> int:
+        return self.table.num_rows
+
+    def column(self, name: str) -> np.ndarray:
+        return self.table[name].to_numpy()
+
+    def pixels(self, row: int) -> np.ndarray:
+        """Read-only (height, width, bands + 1). A tile is smaller than `size` where its region is."""
+        height, width, offset = (self.table[name][int(row)].as_py() for name in ("height", "width", "offset"))
+        return np.ndarray((height, width, self.bands + 1), np.uint8, self._pixels, offset)
+
+    def padded(self, row: int) -> np.ndarray:
+        pixels = self.pixels(row)
+        return np.pad(pixels, [(0, self.size - side) for side in pixels.shape[:2]] + [(0, 0)])
+
+    def shapes(self, row: int) -> Shapes:
+        """A tile's labels, in its own pixels."""
+        return shapely.get_parts(shapely.from_wkb(self.table["labels"][int(row)].as_py()))
+
+    def region(self, number: int) -> Region:
+        return Region(self._regions["scene"][int(number)].as_py(), self._geometry("outline", number))
+
+    def data_outline(self, region: int) -> Any:
+        """The part of a region that has labelled imagery."""
+        return self._geometry("data", region)
+
+    def labels(self, region: int) -> shapely.STRtree:
+        """A region's labels, in its scene's pixels and not cut by tiles."""
+        if region not in self._labels:
+            self._labels[region] = shapely.STRtree(shapely.get_parts(self._geometry("labels", region)))
+        return self._labels[region]
+
+    def window(self, region: int, left: int, top: int, right: int, bottom: int) -> np.ndarray:
+        """Any box of a region's pixels, put together from its tiles."""
+        pixels = np.zeros((bottom - top, right - left, self.bands + 1), np.uint8)
+        rows, xs, ys = self._by_region[region]
+        near = (xs < right) & (xs + self.size > left) & (ys < bottom) & (ys + self.size > top)
+        for row, x, y in zip(rows[near], xs[near], ys[near], strict=True):
+            part = self.pixels(row)[max(top - y, 0) : bottom - y, max(left - x, 0) : right - x]
+            pixels[max(y - top, 0) :, max(x - left, 0) :][: part.shape[0], : part.shape[1]] = part
+        return pixels
+
+    @functools.cached_property
+    def _by_region(self) -> dict[int, tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        regions, xs, ys = map(self.column, ("region", "x", "y"))
+        order = regions.argsort(kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(regions[order])) + 1)
+        return {int(regions[rows[0]]): (rows, xs[rows], ys[rows]) for rows in groups}
+
+    def _geometry(self, name: str, region: int) -> Any:
+        return shapely.from_wkb(self._regions[name][int(region)].as_py())
+
+
+class _Cut(NamedTuple):
     x: int
     y: int
+    pixels: np.ndarray
+    shapes: Shapes
+    outline: Any  # of its data, in the scene's pixels
 
 
 @dataclass
 class Tiler:
-    """The settings are the data module's. A checkpoint's `profile`, if given, replaces what the data suggests."""
+    """The settings are the data module's."""
 
     size: int
     overlap: int
-    geometry: Any
-    resolution: Any
-    values: Any
-    bands: list[int] | None
+    geometry: Geometry
     simplify: float | None
     whole_pixels: bool
-    hold_out: str
-    profile: ImageryProfile | None
+    profile: ImageryProfile
 
-    def cut(self, finder: SceneFinder, folder: Path) -> None:
-        scenes = finder.scenes()
-        area = read_vectors([finder.area]) if finder.area else None
-        geometry = self._geometry(scenes)
-        profile = self.profile or self._profile(
-            [scene for scene in scenes if scene.split in ("", "train")] or scenes, geometry
-        )
-        mosaics = [Mosaic(scene.rasters, profile) for scene in scenes]
-        plans = self._plan(scenes, mosaics)
-        count = sum(map(len, plans))
-        make_room(count * 2 * self.size**2, finder.listing.root)
-        rows, stretches = [], []
-        progress = tqdm(
-            None, f"Tiling {finder.listing.root.name}", count, leave=False, unit="tile", delay=1, disable=None
-        )
-        with (folder / IMAGES).open("wb") as blob, progress:
-            for scene, mosaic, plan in zip(scenes, mosaics, plans, strict=True):
-                empty = []
-                for tile, image, shapes in self._tiles(scene, mosaic, plan, area, geometry):
-                    labels = shapely.to_wkb(shapely.GeometryCollection(list(shapes)))
-                    rows.append((*tile, blob.tell(), blob.write(image), vertex_count(shapes), labels))
-                    empty += [tile] * (not len(shapes))
-                stretches += self._stretches(empty, mosaic)
-                progress.update(len(plan))
-        columns = dict(
-            zip([*Tile._fields, "offset", "length", "vertices", "labels"], zip(*rows, strict=True), strict=False)
-        )
-        if not any(columns.get("vertices", ())):
-            raise _no_labels(scenes, mosaics, area if not rows else None, geometry)
-        table = pa.table(columns | {"labels": pa.array(columns["labels"], pa.large_binary())})
-        with pa.ipc.new_file(str(folder / TABLE), table.schema) as file:
-            file.write_table(table)
-        if stretches:
-            finder.notes.append(
-                f"Large stretches of imagery have no labels, and teach that nothing is there: "
-                f"{format_list(stretches, 3)}. "
-                "If they were never labelled, give the labelled region as data.area."
-            )
-        described = [_described(scene, mosaic) for scene, mosaic in zip(scenes, mosaics, strict=True)]
-        summary = {"geometry": geometry, "look": asdict(profile), "scenes": described}
-        write_json(folder / SUMMARY, summary | {"notes": finder.notes, "unreadable": finder.unreadable})
+    def cut(self, finder: SceneFinder, regions: Sequence[Region], folder: Path) -> None:
+        rows: list[tuple[Any, ...]] = []
+        described = []
+        area, name = sum(region.outline.area for region in regions), finder.listing.root.name
+        progress = tqdm(None, f"Tiling {name}", area, leave=False, unit="px", unit_scale=True, delay=1, disable=None)
+        with (folder / _PIXELS).open("wb") as blob, progress:
+            blob.write(b"\0")  # an empty file cannot be mapped
+            plans = self._plans(finder, regions)
+            count = sum(len(corners) * self._stored_area(region) for region, _, corners in plans)
+            make_room(count * (self.profile.channels + 1), finder.listing.root)
+            for number, (region, mosaic, corners) in enumerate(plans):
+                scene, cuts = finder.scenes[region.scene], []
+                labels = shapely.STRtree(scene.vectors.on(mosaic, self.geometry)) if scene.vectors else None
+                limits = region.outline
+                if finder.labelled_area:
+                    limits = limits.intersection(shapely.union_all(finder.labelled_area.on(mosaic, "polygons")))
+                starts = region.starts(self.size, self.overlap)
+                for cut in self._tiles(mosaic, region, limits, corners, labels):
+                    core = core_box(cut.x, cut.y, *starts, self.size)
+                    place = (region.scene, number, cut.x, cut.y, *cut.pixels.shape[1::-1], blob.tell())
+                    rows.append((*place, vertex_count(cut.shapes), _wkb(cut.shapes), (cut.outline & core).area))
+                    blob.write(cut.pixels.tobytes())
+                    cuts.append(cut._replace(pixels=np.empty(0)))
+                data = shapely.union_all([cut.outline for cut in cuts]).simplify(0)
+                whole = self._whole_labels(labels, cuts, data, starts)
+                described.append((region.scene, shapely.to_wkb(region.outline), shapely.to_wkb(data), _wkb(whole)))
+                progress.update(region.outline.area)
+        _write_table(folder / _TILES, _TILE_COLUMNS, sorted(rows, key=lambda row: (row[0], row[3], row[2])))
+        _write_table(folder / _REGIONS, ("scene", "outline", "data", "labels"), described)
 
-    def _geometry(self, scenes: list[Scene]) -> Geometry:
-        if self.geometry != "auto":
-            return self.geometry
-        files = {scene.vectors for scene in scenes if scene.vectors}
-        counts = sum((np.bincount(shapely.get_dimensions(v.shapes).clip(0), minlength=3) for v in files), np.zeros(3))
-        return "lines" if counts[DIMENSION["lines"]] > counts[DIMENSION["polygons"]] else "polygons"
-
-    def _profile(self, scenes: list[Scene], geometry: Geometry) -> ImageryProfile:
-        values = self.values or value_range(value_sample([r for scene in scenes for r in scene.rasters], self.bands))
-        scenes = scenes[:: max(1, len(scenes) // 50)]
-        grounds = [ground for scene in scenes if (ground := scene.rasters[0].ground()) is not None]
-        native = np.median(grounds, 0) if grounds else None
-        if self.resolution == "native":
-            return ImageryProfile(None if native is None else native.tolist(), 1.0, values, self.bands)
-        if self.resolution != "auto":
-            if native is None:
-                raise UserError(
-                    f"data.resolution is in metres, but {scenes[0].rasters[0].entry.name} has no CRS. "
-                    "Set it to auto or native."
-                )
-            return ImageryProfile([self.resolution] * 2, 1.0, values, self.bands)
-        metres = None if native is None else math.sqrt(native.prod())
-        if geometry == "lines":
-            shrink = _FINEST_FOR_ROADS / metres if metres else 1.0
-        else:
-            profile = ImageryProfile(None if metres is None else [metres] * 2)
-            sides = np.concatenate([_sides(scene, Mosaic(scene.rasters, profile)) for scene in scenes])
-            shrink = float(np.median(sides)) / (_TYPICAL_SHARE * self.size) if len(sides) else 1.0
-        shrink = shrink if shrink > _WORTH_RESAMPLING else 1.0
-        if metres is None:
-            return ImageryProfile(None, shrink, values, self.bands)
-        return ImageryProfile([metres * shrink] * 2, 1.0, values, self.bands)
-
-    def _plan(self, scenes: list[Scene], mosaics: list[Mosaic]) -> list[list[Tile]]:
-        areas = np.array([shapely.area(mosaic.footprints.geometries).sum() for mosaic in mosaics])
-        few = len(scenes) < _ENOUGH_SCENES or areas.max() > areas.sum() / 4
-        undivided = not any(scene.split in ("val", "test") for scene in scenes)
-        by_block = undivided and (self.hold_out == "block" or (self.hold_out == "auto" and few))
-        stride = self.size - self.overlap
-        side = self.overlap + stride * int(
-            np.clip(math.sqrt(areas.sum() / _ENOUGH_BLOCKS) // stride, 1, _LARGEST_BLOCK)
-        )
-
-        def blocks(length: int) -> list[list[int]]:
-            edges = [0, *(range(side, length - self.size + 1, side) if by_block else ()), length]
-            return [[a + o for o in origins(b - a, self.size, self.overlap)] for a, b in itertools.pairwise(edges)]
-
-        plans, units = [], itertools.count()
-        for number, mosaic in enumerate(mosaics):
-            plan = []
-            for (ys, xs), unit in zip(
-                itertools.product(blocks(mosaic.height), blocks(mosaic.width)), units, strict=False
-            ):
-                plan += [Tile(number, unit, *c) for c in mosaic.covered(((x, y) for y in ys for x in xs), self.size)]
-            plans.append(sorted(plan, key=lambda tile: (tile.y, tile.x)))
+    def _plans(self, finder: SceneFinder, regions: Sequence[Region]) -> list[tuple[Region, Mosaic, list[Any]]]:
+        mosaics = {scene: Mosaic(finder.scenes[scene].rasters, self.profile) for scene in {r.scene for r in regions}}
+        plans = []
+        for region in regions:
+            (xs, ys), mosaic = region.starts(self.size, self.overlap), mosaics[region.scene]
+            corners = np.array(mosaic.covered(((x, y) for y in ys for x in xs), self.size)).reshape(-1, 2)
+            if finder.labelled_area:
+                area = shapely.STRtree(finder.labelled_area.on(mosaic, "polygons"))
+                corners = corners[np.unique(area.query(shapely.box(*corners.T, *(corners + self.size).T))[0])]
+            plans.append((region, mosaic, corners.tolist()))
         return plans
 
+    def _stored_size(self, region: Region) -> tuple[int, int]:
+        left, top, right, bottom = map(round, region.outline.bounds)
+        return min(self.size, right - left), min(self.size, bottom - top)
+
+    def _stored_area(self, region: Region) -> int:
+        return int(np.prod(self._stored_size(region)))
+
     def _tiles(
-        self, scene: Scene, mosaic: Mosaic, plan: list[Tile], area: Vectors | None, geometry: Geometry
-    ) -> Iterator[tuple[Tile, bytes, Shapes]]:
-        """Each tile that has imagery, as a PNG file, with its labels."""
+        self, mosaic: Mosaic, region: Region, limits: Any, corners: list[Any], labels: shapely.STRtree | None
+    ) -> Iterator[_Cut]:
+        """Each tile that has imagery within `limits`, with its labels. Without `labels`, those are the masks'."""
         size, square = self.size, shapely.box(0, 0, self.size, self.size)
-        masks = None if scene.vectors else mosaic.masks()
-        labels = shapely.STRtree(scene.vectors.on(mosaic, geometry) if scene.vectors else [])
-        limits = shapely.union_all(area.on(mosaic, "polygons")) if area else None
+        masks, (width, height) = mosaic.masks() if labels is None else None, self._stored_size(region)
 
-        def cut(tile: Tile) -> tuple[Tile, bytes, Shapes] | None:
-            here, box = shift(-tile.x, -tile.y), moved(square, shift(tile.x, tile.y))
-            allowed = square if limits is None else moved(limits.intersection(box), here)
-            if not allowed.area:
+        def cut(corner: list[int]) -> _Cut | None:
+            x, y = corner
+            here, box = shift(-x, -y), moved(square, shift(x, y))
+            if not (allowed := moved(limits.intersection(box), here)).area:
                 return None
-            image, valid = mosaic.read(tile.x, tile.y, size, size)
-            region = Window(image, valid).region().intersection(allowed)
-            if not region.area:
-                return None
-            if allowed.area < square.area - 0.5:
-                image[~shapely.contains_xy(allowed, *(np.mgrid[:size, :size][::-1] + 0.5))] = 0
+            image, valid = mosaic.read(x, y, size, size)
             if masks:
-                mask = masks.read(tile.x, tile.y, size, size).image.max(2) > 127
-                tolerance = _MASK_TOLERANCE if self.simplify is None else self.simplify
-                shapes = mask_shapes(mask, geometry, tolerance, self.whole_pixels)
+                mask, known = masks.read(x, y, size, size)
+                valid &= known
+            if not (outline := Window(image, valid).region().intersection(allowed)).area:
+                return None
+            if allowed.area < width * height - 0.5:
+                valid[:height, :width] &= shapely.contains_xy(allowed, *(np.mgrid[:height, :width][::-1] + 0.5))
+            if labels is None:
+                tolerance = MASK_TOLERANCE if self.simplify is None else self.simplify
+                shapes = mask_shapes(mask.max(2) > 127, self.geometry, tolerance, self.whole_pixels)
             else:
-                shapes = moved(labels.geometries[np.sort(labels.query(box))], here)
-                shapes = shapely.simplify(shapes, self.simplify) if self.simplify else shapes
-            shapes = shapely.orient_polygons(clipped(shapes, region, geometry), exterior_cw=True)
-            return tile, cv2.imencode(".png", cv2.cvtColor(image, cv2.COLOR_RGB2BGR))[1].tobytes(), shapes
+                shapes = self._simplified(moved(labels.geometries[np.sort(labels.query(box))], here))
+            shapes = shapely.orient_polygons(clipped(shapes, outline, self.geometry), exterior_cw=True)
+            pixels = np.dstack([image * valid[..., None], valid * np.uint8(255)])[:height, :width]
+            return _Cut(x, y, pixels, shapes, moved(outline, shift(x, y)))
 
-        yield from filter(None, stream_map(cut, plan, 8))
+        yield from filter(None, stream_map(cut, corners, 8))
         mosaic.close()
 
-    def _stretches(self, empty: list[Tile], mosaic: Mosaic) -> list[str]:
-        if len(empty) < _STRETCH**2:
-            return []
-        bare = shapely.union_all([shapely.box(t.x, t.y, t.x + self.size, t.y + self.size) for t in empty])
-        reach = _STRETCH * (self.size - self.overlap) / 2
-        return [
-            f"{part.area / self.size**2:,.0f} tiles' worth at {span(moved(part, mosaic.transform), mosaic.crs)}"
-            + f" in {Path(mosaic.name).name}" * (len(mosaic.rasters) == 1)
-            for part in sorted(shapely.get_parts(bare), key=lambda part: -part.area)
-            if not part.buffer(-reach, join_style="mitre").is_empty
-        ]
+    def _simplified(self, shapes: Shapes) -> Shapes:
+        return shapely.simplify(shapes, self.simplify) if self.simplify else shapes
+
+    def _whole_labels(self, labels: shapely.STRtree | None, cuts: list[_Cut], data: Any, starts: Any) -> Shapes:
+        if labels is not None:
+            shapely.prepare(data)
+            shapes = labels.geometries[np.sort(labels.query(data, "intersects"))]
+            return clipped(self._simplified(shapes), data, self.geometry)
+        tiles = ((cut.x, cut.y, Detections(cut.shapes, np.ones(len(cut.shapes)))) for cut in cuts)
+        stitcher = Stitcher(starts[0], starts[1], self.size, 1.0, self.geometry, 0)
+        return as_shapes(shape for shape, _ in stitcher.stitch(tiles))
 
 
-def _sides(scene: Scene, mosaic: Mosaic, most: int = 2048) -> np.ndarray:
-    """The longer side of each building's box, in the mosaic's pixels. Masks are sampled at their middle."""
-    if scene.vectors:
-        shapes = scene.vectors.on(mosaic, "polygons")
-    else:
-        width, height = min(mosaic.width, most), min(mosaic.height, most)
-        window = mosaic.masks().read((mosaic.width - width) // 2, (mosaic.height - height) // 2, width, height)
-        shapes = mask_shapes(window.image.max(2) > 127, "polygons", _MASK_TOLERANCE)
-    bounds = shapely.bounds(shapes)
-    return (bounds[:, 2:] - bounds[:, :2]).max(1)
+def core_box(x: int, y: int, xs: list[int], ys: list[int], size: int) -> Any:
+    """The part of the tile at (x, y) that ends in the middle of its overlaps."""
+
+    def ends(start: int, starts: list[int]) -> list[float]:
+        seams = [starts[0], *((a + b + size) / 2 for a, b in itertools.pairwise(starts)), starts[-1] + size]
+        return seams[starts.index(start) :][:2]
+
+    (left, right), (top, bottom) = ends(x, xs), ends(y, ys)
+    return shapely.box(left, top, right, bottom)
 
 
-def _described(scene: Scene, mosaic: Mosaic) -> dict[str, Any]:
-    mask = scene.rasters[0].mask if len(scene.rasters) == 1 and (mosaic.scale == 1).all() else None
-    return {
-        "name": mosaic.name,
-        "split": scene.split,
-        "files": len(scene.rasters),
-        "size": [mosaic.height, mosaic.width],
-        "crs": mosaic.crs,
-        "transform": mosaic.transform.tolist(),
-        "mask": mask and mask.entry.name,
-    }
+def _wkb(shapes: Shapes) -> bytes:
+    return shapely.to_wkb(shapely.GeometryCollection(list(shapes)))
 
 
-def _no_labels(scenes: list[Scene], mosaics: list[Mosaic], area: Vectors | None, geometry: Geometry) -> UserError:
-    crs = mosaics[0].crs
-    imagery = span([mosaic.outline for mosaic in mosaics if mosaic.crs == crs], crs)
-    vectors = area or next((scene.vectors for scene in scenes if scene.vectors and len(scene.vectors.shapes)), None)
-    if vectors is None:
-        return UserError(
-            f"The labels of {format_list((mosaic.name for mosaic in mosaics), 2)} are all empty. Check them."
-        )
-    return UserError(
-        f"No {'polygons' if area else geometry} of {vectors.name} lie on the imagery. They span {vectors.span(crs)}, "
-        f"and the imagery spans {imagery}. Check that both show one place, and that each file names its true CRS."
-    )
+def _write_table(path: Path, names: Sequence[str], rows: list[tuple[Any, ...]]) -> None:
+    columns = {name: [row[index] for row in rows] for index, name in enumerate(names)}
+    table = pa.table(columns | {"labels": pa.array(columns["labels"], pa.large_binary())})
+    with pa.ipc.new_file(str(path), table.schema) as file:
+        file.write_table(table)
