@@ -30,12 +30,14 @@ def cached_features(
     key: object,
     epochs: Sequence[int] = (VALIDATION_EPOCH,),
     seed: int = 0,
+    what: str = "images",
 ) -> np.ndarray:
     """`encode(batch)` of every sample, as a read-only float16 map of shape (len(epochs), len(samples), ...).
 
     network: the frozen part that `encode` runs, on the device that it is on. Its weights are part of the key.
     key: all else that the features depend on, as plain values: the images' digests (see `images_key`), their views.
     epochs: the samples are loaded as in each of these epochs of a run with `seed`, which gives augmented views.
+    what: the samples' name in the log.
 
     Features are computed in fixed batches, at the device's fast precision. So they are the same after a resume and
     on any number of ranks. Each machine computes its own: one rank does it, while the others wait.
@@ -53,7 +55,7 @@ def cached_features(
         ]
         loader = Loader(samples, lambda: requests, len(requests), 0 if device.type == "cpu" else cores())
         modes = {module: module.training for module in network.modules()}
-        log.info(f"Computing the frozen features of {len(samples) * len(epochs):,} images, once.")
+        log.info(f"Computing the frozen features of {len(samples) * len(epochs):,} {what}, once.")
         network.eval()
         try:
             with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, enabled=fast):
