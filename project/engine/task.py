@@ -421,6 +421,7 @@ class Task(LightningModule):
         self._run_length, self._began = RunLength(trainer), False
         if training:
             self.position, self.loss_log = Position(), LossLog()
+            self._note_data(self._datamodule)  # weight averaging copies the task now, and saves the copy's record
 
     def begin_training(self) -> None:
         trainer, data = self.trainer, self._datamodule
