@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 import pydantic
 from PIL import Image
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from project.data import seeding
 from project.data.folders import split_names
@@ -22,9 +22,12 @@ from project.engine.arguments import Fraction
 from project.engine.datamodule import DataModule
 from project.errors import MissingSplit, UserError, format_list
 from project.files import PathLike, write_json_lines
-from project.tasks.grounding.annotations.boxes import BoxConvention, check_convention, corners
+from project.tasks.grounding.annotations.boxes import BoxConvention, corners, pixel_boxes
+from project.tasks.grounding.annotations.images import embedded_source, with_paths_from
+from project.tasks.grounding.annotations.layouts import read_layout
 from project.tasks.grounding.annotations.published import DatasetName, Published
-from project.tasks.grounding.annotations.tables import BoxFormat, Expression, find_table, read_annotations
+from project.tasks.grounding.annotations.tables import BoxFormat, BoxUnits, Columns, Expression
+from project.tasks.grounding.features import TrainingImages
 from project.tasks.grounding.network.anchors import is_input_size
 from project.tasks.grounding.samples import TrainingSamples, ValidationSamples
 from project.tasks.grounding.split import ResizedImages, Split
@@ -42,15 +45,20 @@ class GroundingData(DataModule):
     """A table of images, phrases and boxes, or a published set. `split="all"` scores every row of a table.
 
     dataset, split_by: a published set, and whose split of it; by default the usual one.
-    file: the table; by default `annotations.jsonl`, `.csv` or `.tsv`.
+    file: the annotation file; by default `annotations.*`, or one for each split.
     image_folder: where image names start from; by default `root`, or where a published layout keeps its images.
     image_column, phrase_column, split_column: the table's names for these.
     box_columns: one column or four; by default `x1, y1, x2, y2` or `bbox`.
     box_format: by default what the columns' names say, and COCO's `xywh` for `bbox`.
+    box_units: by default pixels, once the numbers have shown that they are not shares or percent.
     flip: the chance of mirroring; by default 0.5 if any phrase says left or right, as those of other languages do not.
     warp, jitter, lighting: the affine warp, the reach of the three colour factors, and the colour noise's deviation.
     fill, train_fill: the RGB padding; in training by default the same.
     whole_pixels: truncate boxes at every stage, as the original does.
+    stretch: resize images to the square input, and do not pad them.
+    cache_features: for the frozen model, compute features once. A training sample is then an image with its phrases.
+        Features are not cached with augmentation other than `flip`.
+    min_epoch: with cached features, a smaller set is repeated to about this many images an epoch.
     """
 
     of_root = ("file", "image_folder")
@@ -67,6 +75,7 @@ class GroundingData(DataModule):
     split_column: str = "split"
     box_columns: str | tuple[str, str, str, str] | None = None
     box_format: BoxFormat | None = None
+    box_units: BoxUnits | None = None
     flip: Fraction | None = None
     warp: bool = True
     jitter: Fraction = 0.4
@@ -74,11 +83,20 @@ class GroundingData(DataModule):
     fill: tuple[Level, Level, Level] = (124, 116, 104)
     train_fill: tuple[Level, Level, Level] | None = None
     whole_pixels: bool = False
+    stretch: bool = False
+    cache_features: bool = False
+    min_epoch: NonNegativeInt = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not is_input_size(self.image_size):
             raise UserError(f"data.image_size={self.image_size} does not fit. It should be a multiple of 32, from 64.")
+        if self.stretch and self.whole_pixels:
+            raise UserError("data.whole_pixels is the original's padding. Set data.stretch=false with it.")
+
+    @property
+    def caches(self) -> bool:
+        return self.cache_features and self.augment is None and not (self.warp or self.jitter or self.lighting)
 
     def demo_root(self, count: int) -> Path:
         return demo_folder("phrases", count, lambda folder: write_scenes(folder, count))
@@ -93,16 +111,18 @@ class GroundingData(DataModule):
         if train:
             flip = 0.5 * any(mirrored(text) != text for text in train.phrases) if self.flip is None else self.flip
             fill = self.train_fill or self.fill
-            self.training = TrainingSamples(
-                train, fill, flip=flip, warp=self.warp, jitter=self.jitter, lighting=self.lighting, steps=self.augment
-            )
+            if self.caches:
+                self.training = TrainingImages(train, fill, flip, self.min_epoch)
+            else:
+                self.training = TrainingSamples(train, fill, flip, self.warp, self.jitter, self.lighting, self.augment)
 
     def adopt(self, facts: dict[str, Any]) -> None:
         if self.image_size != facts["image_size"]:
             raise UserError(
-                f"This model was trained at data.image_size={facts['image_size']}, and its anchors fit no other. "
-                "Leave the key out."
+                f"This model was trained at data.image_size={facts['image_size']}, and fits no other. Leave that out."
             )
+        if self.stretch != facts.get("stretch", False):
+            raise UserError(f"This model was not trained with data.stretch={self.stretch}. Set it as it was.")
         tokeniser = Tokeniser(facts["text"])
         for samples in filter(None, (self.training, self.validation)):
             for phrase, location in zip(samples.split.phrases, samples.split.locations, strict=True):
@@ -111,7 +131,7 @@ class GroundingData(DataModule):
             self.training.tokeniser = tokeniser
 
     def global_batch(self, world: int) -> int:
-        if (size := super().global_batch(world)) < 2 * world:
+        if (size := super().global_batch(world)) < 2 * world and not self.cache_features:
             raise UserError(
                 f"Batch norm needs two expressions on each device, and a batch has {size} for {world}. "
                 "Raise data.batch_size, or add training rows."
@@ -137,18 +157,29 @@ class GroundingData(DataModule):
         return find
 
     def _table(self, root: Path, training: bool) -> Callable[[str], Split | None]:
-        path = find_table(root, self.file)
-        columns = self.image_column, self.phrase_column, self.split_column, self.box_columns
-        expressions, named = read_annotations(path, *columns)
-        form = self.box_format or named or "xywh"
-        expressions.sort(key=lambda expression: expression.image)
-        whole = self._open(expressions, form, _files(self._folder(root), expressions, str(path)))
-        readable = whole.sides().all(1)
-        if not readable.any():
+        columns = Columns(self.image_column, self.phrase_column, self.split_column, self.box_columns)
+        tables, notes = read_layout(root, self.file, columns)
+        for note in notes:
+            log.info("%s", note)
+        path = tables[0].path if len(tables) == 1 else root
+        if any(table.embedded for table in tables):
+            tables, source = embedded_source(root, tables)
+            expressions = [expression for table in tables for expression in table.expressions]
+            order = list(range(len(expressions)))
+        else:
+            tables = [with_paths_from(self._folder(root), table) for table in tables]
+            expressions = [expression for table in tables for expression in table.expressions]
+            order = sorted(range(len(expressions)), key=lambda index: expressions[index].image)
+            expressions = [expressions[index] for index in order]
+            source = _files(self._folder(root), expressions, str(path))
+        whole = self._open(expressions, "xyxy", source)
+        if not whole.sides().any():
             first = whole.images.pack.path(0)
             raise UserError(f"No image that {path} names can be read, such as {first}. Check data.image_folder.")
-        numbers = np.array([expression.numbers for expression in expressions])
-        check_convention(path, numbers[readable], whole.sides()[readable], form, bool(self.box_format or named))
+        sides = np.split(whole.sides()[np.argsort(order)], np.cumsum([len(table.expressions) for table in tables])[:-1])
+        given = self.box_format, self.box_units, self.whole_pixels
+        boxes = [pixel_boxes(table, part, *given) for table, part in zip(tables, sides, strict=True)]
+        whole.boxes = np.concatenate(boxes)[order]
         labels = np.array([entry.split.lower() or "train" for entry in expressions], object)
         counts, usual = Counter(labels), {*split_names("train"), *split_names("val"), "test", self.split.lower()}
         if self.split != "all" and (unused := [f"{n:,} {label}" for label, n in counts.items() if label not in usual]):
@@ -174,13 +205,14 @@ class GroundingData(DataModule):
     def _open(self, expressions: list[Expression], form: BoxConvention, source: Source) -> Split:
         # Only a user's pipeline needs the full-size pixels again, so otherwise the memory goes to the resized ones.
         pack = Pack.of(source, exif=self.exif) if self.augment is None else self.pack(source)
-        images = ResizedImages(pack, self.image_size, self.whole_pixels, self.memory)
+        images = ResizedImages(pack, self.image_size, self.whole_pixels, self.memory, self.stretch)
         self.memory -= images.bytes
-        names, phrases, numbers, locations, _ = zip(*expressions, strict=True)
+        names, phrases, numbers, locations, _, by_rule, _ = zip(*expressions, strict=True)
         rows = {name: row for row, name in enumerate(dict.fromkeys(names))}
         boxes = corners(np.array(numbers, np.float64), form, self.whole_pixels)
         owners = np.array([rows[name] for name in names])
-        return Split(images, owners, np.array(phrases, object), boxes, np.array(locations, object), bool(self.dataset))
+        texts = np.array(phrases, object), np.array(locations, object)
+        return Split(images, owners, texts[0], boxes, texts[1], np.array(by_rule), bool(self.dataset))
 
 
 def _files(folder: Path, expressions: list[Expression], variant: object) -> Source:

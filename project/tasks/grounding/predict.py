@@ -3,7 +3,7 @@
 import itertools
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,34 +18,43 @@ from project.data.streams import upload
 from project.data.threads import in_chunks
 from project.errors import UserError, format_list
 from project.files import PathLike
-from project.tasks.grounding.annotations.tables import TABLE_ENDINGS, image_and_phrase, read_rows
+from project.tasks.grounding.annotations.records import TABLE_ENDINGS
+from project.tasks.grounding.annotations.tables import image_name, phrases_of, read_rows
 from project.tasks.grounding.drawing import COLOURS, outlined
+from project.tasks.grounding.network.frozen import FrozenNet
 from project.tasks.grounding.network.lbyl import LBYLNet
 from project.tasks.grounding.transforms.letterbox import Letterbox
 from project.tasks.grounding.words import Tokeniser, split_words, tidy
 
 log = logging.getLogger(__name__)
 
+Network = LBYLNet | FrozenNet
+PhraseEncoder = Callable[[Sequence[str]], torch.Tensor]
+
 _SAME_OBJECT = 0.5  # an IoU above this
-_CANDIDATES_PER_BOX = 50
+_REMEMBERED_PHRASES = 4096
 _DRAWN_SIDES = (512, 1600)
 _CUDA_STEP = 16  # pairs; cuDNN tunes itself anew for each batch size
 
 
 class Match(NamedTuple):
-    """A phrase's likeliest box, as xyxy in the upright image's own pixels, and its probability among all candidates."""
+    """A phrase's likeliest box, as xyxy in the upright image's own pixels, and its probability among all candidates.
+
+    `box` is `None` where that probability is below the minimum that was asked for.
+    """
 
     image: str
     phrase: str
-    box: list[float]
+    box: list[float] | None
     score: float
     others: list[dict[str, Any]]  # the `box` and `score` of the next likeliest objects
 
     @classmethod
-    def of(cls, image: str, phrase: str, found: np.ndarray) -> "Match":
+    def of(cls, image: str, phrase: str, found: np.ndarray, min_score: float = 0) -> "Match":
         """From boxes with their scores, (N, 5), the likeliest first."""
         best, *others = ({"box": row[:4].round(2).tolist(), "score": round(float(row[4]), 6)} for row in found)
-        return cls(image, phrase, best["box"], best["score"], others)
+        others = [other for other in others if other["score"] >= min_score]
+        return cls(image, phrase, best["box"] if best["score"] >= min_score else None, best["score"], others)
 
     def record(self, with_others: bool = False) -> dict[str, Any]:
         return {key: value for key, value in self._asdict().items() if with_others or key != "others"}
@@ -58,31 +67,40 @@ class Query(NamedTuple):
     phrases: dict[int, str]
 
 
+def phrase_encoder(net: Network, tokeniser: Tokeniser) -> PhraseEncoder:
+    """Runs the text encoder, and remembers recent phrases, so that one asked of many images is encoded once."""
+    known: dict[str, torch.Tensor] = {}
+
+    def encode(phrases: Sequence[str]) -> torch.Tensor:
+        if len(known) > _REMEMBERED_PHRASES:
+            known.clear()
+        if new := [phrase for phrase in phrases if phrase not in known]:
+            known.update(zip(new, net.text(upload(tokeniser(new), net.normalise.mean.device)), strict=True))
+        return torch.stack([known[phrase] for phrase in phrases])
+
+    return encode
+
+
 def locate(
-    net: LBYLNet,
-    tokeniser: Tokeniser,
-    images: torch.Tensor,
+    net: Network,
+    levels: Sequence[torch.Tensor],
+    encode: PhraseEncoder,
     phrases: Sequence[Sequence[str]],
     batch_size: int,
     count: int = 1,
 ) -> list[np.ndarray]:
     """Per image, (its phrases, count, 5): the likeliest xyxy boxes in input pixels, each with its probability.
 
-    Each image and each distinct phrase is encoded once, and `batch_size` pairs are scored at a time.
+    `levels` are the encoded images. Each distinct phrase is encoded once, and `batch_size` pairs are scored at a time.
     """
     distinct = {phrase: index for index, phrase in enumerate(dict.fromkeys(itertools.chain(*phrases)))}
-    sentences = torch.cat(
-        [net.text(upload(tokeniser(part), images.device)) for part in in_chunks(distinct, batch_size)]
-    )
-    levels, found = net.encode_image(images), []
+    sentences, found = torch.cat([encode(part) for part in in_chunks(distinct, batch_size)]), []
     for pairs in in_chunks(
         ((image, distinct[text]) for image, texts in enumerate(phrases) for text in texts), batch_size
     ):
-        repeats = pairs[-1:] * (-len(pairs) % _CUDA_STEP if images.is_cuda and len(pairs) > 1 else 0)
-        image, phrase = upload(torch.tensor(pairs + repeats), images.device).T
-        boxes, scores = net.anchors.decode(
-            net.score_candidates([maps[image] for maps in levels], sentences[phrase]), count
-        )
+        repeats = pairs[-1:] * (-len(pairs) % _CUDA_STEP if sentences.is_cuda and len(pairs) > 1 else 0)
+        image, phrase = upload(torch.tensor(pairs + repeats), sentences.device).T
+        boxes, scores = net.find([maps[image] for maps in levels], sentences[phrase], count)
         found.append(torch.cat([boxes, scores[..., None]], 2)[: len(pairs)])
     return np.split(torch.cat(found).cpu().double().numpy(), np.cumsum([len(texts) for texts in phrases])[:-1])
 
@@ -115,13 +133,14 @@ def read_queries(inputs: Any, phrases: Sequence[str], columns: dict[str, str], t
             continue
         spelling = DiskSpelling(entry.source.parent)
         for location, row in read_rows(entry.source, columns):
-            name, phrase = image_and_phrase(row, location)
-            tokeniser.check(phrase, location)
+            name = image_name(row["image"], location)
             if not os.path.isfile(path := entry.source.parent / spelling(name)):
                 raise UserError(
                     f"{location}: {path} does not exist. Give image paths starting from the table's folder."
                 )
-            ask(Input(str(path), path), phrase)
+            for phrase in phrases_of(row["phrase"], location):
+                tokeniser.check(phrase, location)
+                ask(Input(str(path), path), phrase)
     asked = {phrase for query in queries.values() for phrase in query.phrases.values()}
     if unknown := sorted({word for phrase in asked for word in tokeniser.unknown(phrase)}):
         log.warning(
@@ -131,31 +150,33 @@ def read_queries(inputs: Any, phrases: Sequence[str], columns: dict[str, str], t
 
 
 def ground(
-    net: LBYLNet,
+    net: Network,
     tokeniser: Tokeniser,
     facts: dict[str, Any],
     queries: list[Query],
     *,
     top_k: int,
+    min_score: float,
     draw: PathLike | None,
     batch_size: int,
 ) -> list[Match]:
     def prepare(image: np.ndarray) -> tuple[Letterbox, np.ndarray, np.ndarray | None]:
-        letterbox = Letterbox(len(image), image.shape[1], facts["image_size"], facts["whole_pixels"])
+        letterbox = Letterbox.of(len(image), image.shape[1], facts)
         shown = None if draw is None else pictures.fitted(image, int(np.clip(max(image.shape), *_DRAWN_SIDES)))
         return letterbox, letterbox.pad(letterbox.resize(image), facts["fill"]), shown
 
     asked = {query.entry.name: query.phrases for query in queries}
     files = dict(zip(asked, _picture_names(list(asked)), strict=True))
     prepared = read_inputs([query.entry for query in queries], prepare, facts["exif"])
-    count, matches = 1 if top_k == 1 else _CANDIDATES_PER_BOX * top_k, {}
+    count, matches = 1 if top_k == 1 else net.candidates_per_box * top_k, {}
+    encode = phrase_encoder(net, tokeniser)
     views = (((entry, letterbox, shown), view) for entry, (letterbox, view, shown) in prepared)
     for tags, images in in_batches(views, batch_size, net.normalise.mean.device):
         phrases = [list(asked[entry.name].values()) for entry, _, _ in tags]
-        found = locate(net, tokeniser, images, phrases, batch_size, count)
+        found = locate(net, net.encode_image(images), encode, phrases, batch_size, count)
         for (entry, letterbox, shown), per_phrase in zip(tags, found, strict=True):
             image_matches = {
-                position: Match.of(entry.name, phrase, _distinct(candidates, letterbox, top_k))
+                position: Match.of(entry.name, phrase, _distinct(candidates, letterbox, top_k), min_score)
                 for (position, phrase), candidates in zip(asked[entry.name].items(), per_phrase, strict=True)
             }
             matches.update(image_matches)
@@ -177,6 +198,8 @@ def _distinct(found: np.ndarray, letterbox: Letterbox, top_k: int) -> np.ndarray
 def _drawn(image: np.ndarray, matches: list[Match], scale: float) -> np.ndarray:
     boxes = []
     for match, colour in zip(matches, itertools.cycle(COLOURS)):
+        if match.box is None:
+            continue
         boxes += [(scale * np.array(other["box"]), colour, "") for other in match.others]
         boxes.append((scale * np.array(match.box), colour, f"{match.phrase[:60]} ({match.score:.2f})"))
     return outlined(image, boxes)

@@ -99,7 +99,7 @@ class TrainingSamples(Samples):
                 slopes = np.diff(view["mask"][top : bottom + 1, max(left - 1, 0) : right + 1])
                 flipped = bool(np.sign(slopes).sum() < 0)
                 break
-        letterbox = Letterbox(len(image), image.shape[1], images.size, images.whole_pixels)
+        letterbox = Letterbox(len(image), image.shape[1], images.size, images.whole_pixels, images.stretch)
         return letterbox.pad(letterbox.resize(image), self.fill), letterbox.to_input(box), flipped
 
 

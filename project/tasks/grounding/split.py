@@ -20,17 +20,19 @@ log = logging.getLogger(__name__)
 class ResizedImages:
     """A pack's images at the network's size. If all fit `memory` bytes, each is decoded and resized only once."""
 
-    def __init__(self, pack: Pack, size: int, whole_pixels: bool, memory: float) -> None:
-        self.pack, self.size, self.whole_pixels = pack, size, whole_pixels
+    def __init__(self, pack: Pack, size: int, whole_pixels: bool, memory: float, stretch: bool = False) -> None:
+        self.pack, self.size, self.whole_pixels, self.stretch = pack, size, whole_pixels, stretch
         starts = np.arange(len(pack) + 1) * 3 * size**2
         self.bytes = int(starts[-1]) if starts[-1] <= memory else 0
         self._cache = DecodedCache(starts) if self.bytes else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.pack, self.size, self.whole_pixels, self.bytes)
+        return type(self), (self.pack, self.size, self.whole_pixels, self.bytes, self.stretch)
 
     def letterbox(self, row: int) -> Letterbox:
-        return Letterbox(int(self.pack.height[row]), int(self.pack.width[row]), self.size, self.whole_pixels)
+        return Letterbox(
+            int(self.pack.height[row]), int(self.pack.width[row]), self.size, self.whole_pixels, self.stretch
+        )
 
     def image(self, row: int) -> np.ndarray:
         """The pixels without padding. They may be the kept ones: do not write to them."""
@@ -47,6 +49,7 @@ class ResizedImages:
 class Split:
     """Per expression: its image's row in the pack, its phrase, its xyxy box in image pixels and its file and line.
 
+    by_rule: whether the phrase was made from a detection label.
     published: a scored box is kept even if it is faulty, so that scores compare with published ones.
     listed_rows: the images of the whole split as its file lists them, damaged ones too.
     """
@@ -56,6 +59,7 @@ class Split:
     phrases: np.ndarray
     boxes: np.ndarray
     locations: np.ndarray
+    by_rule: np.ndarray
     published: bool = False
     listed_rows: np.ndarray | None = None
 
@@ -63,7 +67,7 @@ class Split:
         return len(self.rows)
 
     def only(self, kept: np.ndarray) -> Self:
-        columns = ("rows", "phrases", "boxes", "locations")
+        columns = ("rows", "phrases", "boxes", "locations", "by_rule")
         return replace(self, **{name: getattr(self, name)[kept] for name in columns})
 
     def names(self) -> set[str]:
@@ -75,8 +79,8 @@ class Split:
 
     def input_sizes(self) -> np.ndarray:
         """Each box's width and height in the network's pixels."""
-        ratios = self.images.size / self.sides().max(1)
-        return (self.boxes[:, 2:] - self.boxes[:, :2]) * ratios[:, None]
+        sides = self.sides() if self.images.stretch else self.sides().max(1, keepdims=True)
+        return (self.boxes[:, 2:] - self.boxes[:, :2]) * (self.images.size / sides)
 
     def identities(self) -> Identities:
         pack, labels = self.images.pack, label_codes(zip(self.phrases, self.boxes.tolist(), strict=True))

@@ -39,9 +39,7 @@ def to_inputs(batch: Batch, facts: dict[str, Any], tokeniser: Tokeniser) -> Batc
     phrases = read_phrases(batch)
     for phrase in phrases:
         tokeniser.check(phrase, "A batch")
-    images, letterboxes = letterbox_images(
-        read_images(batch), facts["image_size"], facts["fill"], facts["whole_pixels"]
-    )
+    images, letterboxes = letterbox_images(read_images(batch), facts)
     tokens = tokeniser(phrases, few_lengths=bool(tokeniser.pieces))
     return {"image": images, "tokens": tokens, "phrase": phrases, "letterbox": letterboxes}
 
@@ -98,11 +96,10 @@ def _stack_boxes(boxes: Any, stacked_images: bool) -> np.ndarray:
     return torch.as_tensor(boxes).cpu().double().numpy()
 
 
-def letterbox_images(
-    images: Sequence[torch.Tensor], size: int, fill: Sequence[int], whole_pixels: bool
-) -> tuple[torch.Tensor, list[Letterbox]]:
-    """The images as one tensor (N, 3, size, size), and the mapping of each."""
-    letterboxes = [Letterbox(image.shape[1], image.shape[2], size, whole_pixels) for image in images]
+def letterbox_images(images: Sequence[torch.Tensor], facts: dict[str, Any]) -> tuple[torch.Tensor, list[Letterbox]]:
+    """The images as one tensor (N, 3, S, S), and the mapping of each."""
+    size, fill = facts["image_size"], facts["fill"]
+    letterboxes = [Letterbox.of(image.shape[1], image.shape[2], facts) for image in images]
     fitted = []
     for image, letterbox in zip(images, letterboxes, strict=True):
         if image.shape[1:] != (size, size):

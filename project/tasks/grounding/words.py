@@ -1,5 +1,6 @@
 """Phrases: mirroring them, and turning them into token ids."""
 
+import functools
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -44,16 +45,21 @@ def build_vocabulary(phrases: Iterable[str], known: Sequence[str] = SPECIAL) -> 
     return [*known, *sorted((words | set(map(mirrored, words))) - set(known))]
 
 
+@functools.lru_cache(2)  # a large vocabulary takes a second to parse
+def _word_pieces(description: str) -> Any:
+    pieces = require("tokenizers", "text").Tokenizer.from_str(description)
+    pieces.no_padding()
+    pieces.no_truncation()
+    return pieces
+
+
 class Tokeniser:
     """`text` holds either a `vocabulary` of words, or a Hugging Face `tokenizer` as JSON. Phrases are lower-cased."""
 
     def __init__(self, text: dict[str, Any]) -> None:
         self.words = {word: number for number, word in enumerate(text.get("vocabulary", ()))}
-        self.pieces = None if self.words else require("tokenizers", "text").Tokenizer.from_str(text["tokenizer"])
+        self.pieces = None if self.words else _word_pieces(text["tokenizer"])
         self.limit = text.get("most_tokens", MAX_TOKENS)
-        if self.pieces:
-            self.pieces.no_padding()
-            self.pieces.no_truncation()
 
     def ids(self, phrase: str) -> list[int]:
         if self.pieces:

@@ -1,17 +1,26 @@
 """Anchors, the loss and the scores."""
 
+import itertools
 import json
 import math
 
 import numpy as np
 import pytest
 import torch
-from torchvision.ops import box_iou
+from torchvision.ops import box_iou, generalized_box_iou_loss
 
 from project.engine.intervals import share_interval
-from project.tasks.grounding.loss import grounding_loss
-from project.tasks.grounding.metrics import PERCENTS, hits_interval, paired_iou, precisions
+from project.tasks.grounding.loss import cell_loss, grounding_loss
+from project.tasks.grounding.metrics import (
+    PERCENTS,
+    breakdown,
+    fixed_box_precision,
+    hits_interval,
+    paired_iou,
+    precisions,
+)
 from project.tasks.grounding.network.anchors import PUBLISHED, Anchors, fit_anchors, shape_iou
+from project.tasks.grounding.network.frozen import cell_centres
 from tests.tasks.grounding.formulas import as_outputs, case, close, wave
 
 
@@ -127,3 +136,27 @@ def test_the_authors_released_predictions_score_as_expected(real_data, name):
 def test_phrases_that_fail_together_count_once_in_the_interval():
     hits = [np.array([number < 6]) for number in range(10)]
     assert hits_interval(hits) == hits_interval([hit.repeat(5) for hit in hits]) == share_interval(0.6, 10)
+
+
+def test_the_fixed_box_is_the_best_of_its_grid():
+    low = np.random.default_rng(0).uniform(0, 0.5, (12, 2))
+    boxes = np.c_[low, low + np.random.default_rng(1).uniform(0.2, 0.5, (12, 2))].repeat([3, *[1] * 11], 0)
+    spans = list(itertools.combinations(np.linspace(0, 1, 21), 2))
+    grid = torch.tensor([(x1, y1, x2, y2) for x1, x2 in spans for y1, y2 in spans])
+    assert fixed_box_precision(boxes) == (box_iou(grid, torch.from_numpy(boxes)) > 0.5).sum(1).max().item() / 14
+
+
+def test_scores_by_size_and_length():
+    boxes = np.array([[0, 0, 0.2, 0.2], [0, 0, 1, 0.5], [0, 0, 1, 1]])
+    expected = {"pr50_small": 1, "pr50_large": 0.5, "pr50_1_to_2_words": 0.5, "pr50_over_5_words": 1}
+    assert breakdown(np.array([True, False, True]), boxes, np.array([2, 1, 6])) == expected
+
+
+def test_the_cell_loss_is_the_obvious_sum():
+    torch.manual_seed(0)
+    cells, logits, true = cell_centres(3), torch.randn(1, 1, 9), torch.tensor([0.1, 0.2, 0.9, 0.7])
+    proposed = torch.cat([cells - torch.rand(9, 2) / 3, cells + torch.rand(9, 2) / 3], 1)
+    weights = (-1.5 * ((cells - torch.tensor([0.5, 0.45])) / torch.tensor([0.21, 0.135])).square().sum(1)).softmax(0)
+    errors = generalized_box_iou_loss(proposed, true.expand(9, 4)) + (proposed - true).abs().sum(1)
+    expected = torch.nn.functional.cross_entropy(logits[0], weights[None]) + 2 * weights @ errors
+    close(cell_loss(logits, proposed[None], cells, true[None, None])["loss"], expected, 1e-5)

@@ -36,7 +36,11 @@ def test_a_run_scores_and_saves_every_expression(trained):
     ious = paired_iou(*(np.array([row[key] for row in rows]) for key in ("box", "truth")))
     close([row["iou"] for row in rows], ious, 2e-3)
     close([scores["val/mean_iou"], scores["val/pr50"]], [ious.mean(), (ious > 0.5).mean()], 1e-3)
-    assert list(scores)[:2] == ["val/pr50", "val/shuffled_pr50"] and "val/pr90" in scores
+    assert next(iter(scores)) == "val/pr50" and {"val/pr90", "val/shuffled_pr50", "val/fixed_box_pr50"} < scores.keys()
+    short = [len(row["phrase"].split()) in (3, 4, 5) for row in rows]
+    close(scores["val/pr50_3_to_5_words"], (ious[short] > 0.5).mean(), 1e-6)
+    baseline = json.loads((trained / "best.json").read_text())["baseline"]
+    assert baseline in ("val/shuffled_pr50", "val/fixed_box_pr50")
     assert json.loads((trained / "best.json").read_text())["monitor"] == "val/pr50"
     assert (trained / "panel.png").exists()
 
@@ -184,7 +188,7 @@ def test_resnet_and_bert_fit_real_photos_and_predict_offline_away_from_them(real
     model = "model.backbone=resnet18.a1_in1k", "model.text_encoder=google-bert/bert-base-uncased", "model.width=128"
     run = "optimizer.lr=0.001", "model.text_lr=2e-5", "trainer.max_steps=150", "trainer.check_val_every_n_epoch=75"
     support.run(
-        "train", "task=grounding", *data, *plain, *model, *run, "run.checkpoint_every=150", "run.dir=run"
+        "train", "recipe=grounding/lbyl", *data, *plain, *model, *run, "run.checkpoint_every=150", "run.dir=run"
     ).succeeded()
     scores, rows = support.metrics("run"), lines("run/predictions.jsonl")
     print(f"\n{len(rows)} training expressions: {scores}")

@@ -106,3 +106,13 @@ def test_onnx_gives_the_same_boxes_at_another_batch_size(trained, encoder, reque
             expected = model(images, tokens)
         close(expected[0], boxes, 1e-3)
         close(expected[1], scores, 1e-5)
+
+
+def test_boxes_below_the_minimum_score_are_left_out(trained):
+    (path,) = support.write_photos(".", 1)
+    (match,) = (model := project.load(trained)).predict(path, PHRASES[0], top=3)
+    (fewer,) = model.predict(path, PHRASES[0], top=3, min_score=match.others[0]["score"])
+    assert fewer == match._replace(others=match.others[:1])
+    flags = "--phrase", PHRASES[0], "--top", "3", "--min-score", "0.999", "--draw", "drawn"
+    support.run("predict", trained, path, *flags, "-o", "found.jsonl").succeeded()
+    assert lines("found.jsonl") == [match._replace(box=None, others=[])._asdict()]

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import pyarrow.parquet as pq
 
@@ -17,6 +17,7 @@ from project.data.store.packing import Item, Source
 from project.errors import MissingSplit, UserError
 from project.tasks.grounding.annotations.boxes import BoxConvention
 from project.tasks.grounding.annotations.pickles import read_pickle
+from project.tasks.grounding.annotations.records import parquet_rows
 from project.tasks.grounding.annotations.tables import Expression
 
 DatasetName = Literal["refcoco", "refcoco+", "refcocog", "referit", "flickr"]
@@ -169,7 +170,7 @@ class Published:
         if "answer" in pq.read_schema(paths[0]).names:
             return self._embedded(paths, split)
         expressions = []
-        for location, row in _rows(paths, "image_path", "captions", "bbox"):
+        for location, row in parquet_rows(paths, "image_path", "captions", "bbox"):
             x1, y1, x2, y2 = row["bbox"]
             box = x1, y1, round(x2 - x1, 3), round(y2 - y1, 3)  # as COCO has it, so that it truncates alike
             expressions += [
@@ -181,13 +182,13 @@ class Published:
         """Each object's row repeats its image, so images are told apart by their bytes."""
         expressions: list[Expression] = []
         names: dict[bytes, str] = {}
-        for location, row in _rows(paths, "image", "answer", "bbox"):
+        for location, row in parquet_rows(paths, "image", "answer", "bbox"):
             name = names.setdefault(hashlib.sha256(row["image"]["bytes"]).digest(), os.path.basename(location))
             expressions += [Expression(name, text, row["bbox"], location) for text in row["answer"]]
         used = dict.fromkeys(expression.image for expression in expressions)
 
         def items() -> Iterator[Item]:
-            for location, row in _rows(paths, "image"):
+            for location, row in parquet_rows(paths, "image"):
                 if (name := os.path.basename(location)) in used:
                     yield Item(name, functools.partial(bytes, row["image"]["bytes"]))
 
@@ -199,10 +200,3 @@ class Published:
 
 def _subfolders(folder: Path) -> list[Path]:
     return [folder / name for name in subfolders(folder)] if os.access(folder, os.R_OK) else []
-
-
-def _rows(paths: list[Path], *columns: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    for path in paths:
-        with pq.ParquetFile(path) as file:
-            rows = (row for batch in file.iter_batches(256, columns=list(columns)) for row in batch.to_pylist())
-            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))

@@ -35,7 +35,7 @@ POOLS: dict[str, tuple[Step, ...]] = {
 }
 
 # The pools of each branch. A branch with two takes the larger.
-_BRANCHES: dict[str, list[tuple[str, ...]]] = {
+BRANCHES: dict[str, list[tuple[str, ...]]] = {
     "p1": [("all",)],
     "p2": [("T",), ("B",)],
     "p2x": [("R",), ("L",)],
@@ -110,4 +110,4 @@ def create_context(name: ContextName, width: int, branch_width: int) -> nn.Modul
         return Nonlocal(width)
     if name == "dilated":
         return Landmarks(width, width, [()], dilation=3)
-    return Landmarks(width, branch_width, _BRANCHES[name])
+    return Landmarks(width, branch_width, BRANCHES[name])

@@ -96,6 +96,8 @@ class LBYLNet(nn.Module):
     baseline.
     """
 
+    candidates_per_box = 50  # neighbouring candidates mark the same object
+
     def __init__(
         self,
         normalise: Normalise,
@@ -108,7 +110,7 @@ class LBYLNet(nn.Module):
     ) -> None:
         super().__init__()
         self.normalise, self.backbone, self.text, self.anchors, self.bgr = normalise, backbone, text, anchors, bgr
-        self.taps, channels = _taps(backbone)
+        self.taps, channels = taps_of(backbone)
         self.mapping = nn.Sequential(
             *(nn.Linear(text.width, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Dropout(0.1)),
             *(nn.Linear(width, width), nn.BatchNorm1d(width), nn.ReLU()),
@@ -122,9 +124,8 @@ class LBYLNet(nn.Module):
     def encode_image(self, images: torch.Tensor) -> Levels:
         """Take letterboxed RGB images (N, 3, S, S), uint8 or in 0..1."""
         images = self.normalise(images)
-        found, levels = self.backbone(images.flip(1) if self.bgr else images), []
-        for tap, stride in zip(self.taps, STRIDES, strict=True):
-            maps = found[tap].movedim(3, 1) if getattr(self.backbone, "output_fmt", "") == "NHWC" else found[tap]
+        found, levels = feature_levels(self.backbone, images.flip(1) if self.bgr else images, self.taps), []
+        for maps, stride in zip(found, STRIDES, strict=True):
             side = images.shape[2] // stride
             # A plain ViT has one stride only, and unpadded convolutions lose a cell or two.
             levels.append(maps if maps.shape[2] == side else F.interpolate(maps, (side, side), mode="bilinear"))
@@ -136,9 +137,13 @@ class LBYLNet(nn.Module):
         maps = [head(level).unflatten(1, (PER_LEVEL, 5)) for head, level in zip(self.heads, fused, strict=True)]
         return torch.cat([level.movedim(2, 4).flatten(1, 3) for level in maps], 1)
 
+    def find(self, levels: Levels, sentences: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:
+        """For N pairs, the likeliest boxes (N, count, 4) in input pixels, and their probabilities."""
+        return self.anchors.decode(self.score_candidates(levels, sentences), count)
+
     def forward(self, images: torch.Tensor, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Each pair's likeliest box (N, 4), as xyxy in input pixels, and its probability (N,)."""
-        boxes, scores = self.anchors.decode(self.score_candidates(self.encode_image(images), self.text(tokens)))
+        boxes, scores = self.find(self.encode_image(images), self.text(tokens), 1)
         return boxes[:, 0], scores[:, 0]
 
 
@@ -176,7 +181,7 @@ def create_feature_backbone(name: str | nn.Module, pretrained: bool, size: int, 
 
         def tapped_maps() -> Levels:
             maps = trunk(torch.zeros(1, 3, size, size))
-            return [maps[tap] for tap in _taps(trunk)[0]]
+            return [maps[tap] for tap in taps_of(trunk)[0]]
 
         # HRNet has layers that only feed maps which are not tapped, and PiT keeps a final norm that it never runs.
         freeze_unused(trunk, tapped_maps)
@@ -185,7 +190,13 @@ def create_feature_backbone(name: str | nn.Module, pretrained: bool, size: int, 
         raise UserError(f"model.backbone={name} gives no feature maps with these settings: {error}") from error
 
 
-def _taps(backbone: Any) -> tuple[list[int], list[int]]:
+def feature_levels(backbone: Any, images: torch.Tensor, taps: list[int]) -> Levels:
+    """The backbone's chosen maps, as (N, C, H, W)."""
+    found = backbone(images)
+    return [found[tap].movedim(3, 1) if getattr(backbone, "output_fmt", "") == "NHWC" else found[tap] for tap in taps]
+
+
+def taps_of(backbone: Any) -> tuple[list[int], list[int]]:
     """Which of the backbone's maps serve as the levels, and their widths: the last, then the nearest in stride."""
     if isinstance(backbone, YOLOv3):
         return [2, 1, 0], backbone.channels[::-1]

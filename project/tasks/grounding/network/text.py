@@ -50,13 +50,11 @@ class Transformer(TextEncoder):
     def __init__(self, text: dict[str, Any], pretrained: bool) -> None:
         super().__init__()
         transformers = quiet_transformers()
-        # An implementation's name can make transformers fetch code, which a checkpoint must not be able to ask for.
-        settings = {key: value for key, value in text["config"].items() if "implementation" not in key}
-        config = transformers.AutoConfig.for_model(**settings)
+        config = model_config(text)
         encodes = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING  # for T5, this leaves out the decoder
         kind = transformers.AutoModelForTextEncoding if encodes else transformers.AutoModel
         if pretrained:
-            with _fetching(text["name"]):
+            with fetching(text["name"]):
                 self.model = kind.from_pretrained(text["name"], config=config, trust_remote_code=False).float()
         else:
             self.model = kind.from_config(config, trust_remote_code=False).float()
@@ -74,28 +72,37 @@ class Transformer(TextEncoder):
         return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
 
+def model_config(description: dict[str, Any]) -> Any:
+    # An implementation's name can make transformers fetch code, which a checkpoint must not be able to ask for.
+    settings = {key: value for key, value in description["config"].items() if "implementation" not in key}
+    return quiet_transformers().AutoConfig.for_model(**settings)
+
+
 def describe_transformer(name: str) -> dict[str, Any]:
     """All but the weights of a Hugging Face model or folder, as plain values from which it is rebuilt offline."""
-    with _fetching(name) as transformers:
+    with fetching(name) as transformers:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if not tokenizer.is_fast:
         raise UserError(f"model.text_encoder: {name} has no tokenizer.json, so no checkpoint can hold its tokenizer.")
-    return {
+    text = {
         "name": name,
         "config": json.loads(getattr(config, "text_config", config).to_json_string(use_diff=False)),
         "tokenizer": tokenizer.backend_tokenizer.to_str(),
         "most_tokens": min(MAX_TOKENS, tokenizer.model_max_length),
     }
+    if config.model_type == "siglip":
+        text |= {"most_tokens": config.text_config.max_position_embeddings, "filler": tokenizer.pad_token_id}
+    return text
 
 
 @contextmanager
-def _fetching(name: str) -> Iterator[Any]:
+def fetching(name: str, key: str = "text_encoder") -> Iterator[Any]:
     transformers = quiet_transformers()
     try:
         yield transformers
     except (OSError, ValueError) as error:
         raise UserError(
-            f"model.text_encoder: cannot load {name} ({str(error).strip().splitlines()[0]}). Give lstm, a Hugging "
-            "Face model's name or its folder. A first use of a name needs a network connection."
+            f"model.{key}: cannot load {name} ({str(error).strip().splitlines()[0]}). Give a Hugging Face model's "
+            "name or its folder. A first use of a name needs a network connection."
         ) from error

@@ -1,14 +1,14 @@
 """Fitting an image into the network's square, and moving xyxy boxes (..., 4) between the two."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 
 
 class Letterbox(NamedTuple):
-    """An image of `height` by `width`, centred in a square of `size`.
+    """An image of `height` by `width`, centred in a square of `size`, or with `stretch` filling it.
 
     `whole_pixels` is the original's arithmetic: a coordinate is a pixel's index, and the offset is half the slack even
     where the padding cannot be. Otherwise coordinates are pixel edges, and the mapping is exact.
@@ -18,10 +18,18 @@ class Letterbox(NamedTuple):
     width: int
     size: int
     whole_pixels: bool = False
+    stretch: bool = False
+
+    @classmethod
+    def of(cls, height: int, width: int, facts: Mapping[str, Any]) -> "Letterbox":
+        """As the model with these `facts` takes its images."""
+        return cls(height, width, facts["image_size"], facts["whole_pixels"], facts.get("stretch", False))
 
     @property
     def inner(self) -> tuple[int, int]:
         """The width and height of the resized image."""
+        if self.stretch:
+            return self.size, self.size
         ratio = self.size / max(self.height, self.width)
         return max(1, round(ratio * self.width)), max(1, round(ratio * self.height))
 
