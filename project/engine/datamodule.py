@@ -59,6 +59,7 @@ class DataModule(LightningDataModule):
     """
 
     of_root: ClassVar[tuple[str, ...]] = ()  # keys that describe one root, so that scoring another resets them to None
+    root_may_be_file: ClassVar[bool] = False
     sample_keys: ClassVar[tuple[str, ...]] = ("image",)  # the names of a tuple's parts, in the user's own Dataset
 
     root: PathLike | InstanceOf[Dataset] | dict[str, InstanceOf[Dataset]] | None = None
@@ -302,7 +303,9 @@ class DataModule(LightningDataModule):
             root: Any = "The Dataset"
             self._read_datasets(training)
         else:
-            root = self.demo_root(self.demo or 0) if self.root is None else existing_folder(self.root)  # type: ignore[arg-type]
+            root = self.demo_root(self.demo or 0) if self.root is None else Path(self.root).expanduser().absolute()  # type: ignore[arg-type]
+            if not (self.root_may_be_file and root.is_file()):
+                existing_folder(root)
             shared_out = _MEMORY_SHARE * resources.memory() / (self.trainer.num_devices if self.trainer else 1)
             self.memory = shared_out if self.cache_gb is None else self.cache_gb * 1e9
             self.read(root, training)
