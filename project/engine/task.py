@@ -78,6 +78,7 @@ class Task(LightningModule):
     # By default, batch norm is synchronised where a device has fewer samples than this: its statistics would be noisy.
     sync_norms_below: ClassVar[float] = 32
     baseline: str = ""  # the score of a trivial method, which the `monitor` score should beat
+    headline: ClassVar[tuple[str, ...]] = ()  # the scores that are listed next after those two
     baseline_advice: ClassVar[str] = "Train for longer, add data, or start from pretrained weights."
     batch_keys: ClassVar[tuple[str, ...]] = ("image",)  # the names of a tuple's parts, in the user's own batches
     outputs: ClassVar[tuple[str, ...]] = ()  # the endings that `predict_to` writes, the usual one first
@@ -470,7 +471,7 @@ class Task(LightningModule):
         self.rows, self.metric_results = scorer.rows(), scorer.compute()
         scores = {name: value for name, value in self.metric_results.items() if np.prod(np.shape(value)) == 1}
         scores |= self.score(self.rows)
-        leading = {name: scores[name] for name in (self.monitor[0], self.baseline) if name in scores}
+        leading = {name: scores[name] for name in (self.monitor[0], self.baseline, *self.headline) if name in scores}
         return {f"{prefix}/{name}": float(value) for name, value in (leading | scores).items()}
 
     # Lightning's hooks.
