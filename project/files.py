@@ -29,6 +29,12 @@ def keeping_existing_files(keep: bool = True) -> Iterator[None]:
         _keeps_existing = earlier
 
 
+def refuse_existing(path: Path) -> None:
+    """The check that `atomic` will make, for an output that is written only after long work."""
+    if _keeps_existing and path.exists():
+        raise UserError(f"{path} exists. Choose another name or folder, or add --overwrite.")
+
+
 def absolute(path: PathLike) -> str:
     """A path as configs and checkpoints keep it, so that it holds from any working folder."""
     return os.path.abspath(os.path.expanduser(path))
@@ -38,8 +44,7 @@ def absolute(path: PathLike) -> str:
 def atomic(path: PathLike) -> Iterator[Path]:
     """Yield a hidden path beside `path`, with its ending, and move it over `path` once the block succeeds."""
     target = Path(path)
-    if _keeps_existing and target.exists():
-        raise UserError(f"{target} exists. Choose another name or folder, or add --overwrite.")
+    refuse_existing(target)
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".partial-{target.name}")
     partial.unlink(missing_ok=True)
