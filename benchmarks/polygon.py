@@ -17,10 +17,10 @@ from project.data.scenes import make_scene
 from project.errors import require
 from project.tasks.polygon.decoding.decode import Decoded, decode
 from project.tasks.polygon.decoding.greedy import legal
+from project.tasks.polygon.geo.inputs import open_scenes
 from project.tasks.polygon.geo.mosaic import origins
 from project.tasks.polygon.geo.rasters import WGS84, reproject
 from project.tasks.polygon.network import Pix2Poly
-from project.tasks.polygon.predict import open_scenes
 
 VERTICES = 44  # of a typical tile in a town
 _CRS, _EAST, _NORTH, _METRES = "EPSG:32633", 500_000, 5_000_000, 0.3
@@ -118,7 +118,7 @@ def cases(cuda: bool) -> list[Case]:
     return [
         Case(
             "polygon",
-            ["task=polygon", "model.weights=null", "data.resolution=native", *size],
+            ["recipe=polygon/full", "model.weights=null", "data.resolution=native", *size],
             write if cuda else lambda folder, count: write(folder, count // 5),
             count=2400 if cuda else 25,
             inputs=lambda root: [root / "town.tif"],

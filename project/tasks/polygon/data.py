@@ -10,20 +10,19 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic
-import shapely
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from project.data import seeding
-from project.data.pictures import save_image
 from project.data.scan import DiskSpelling, listed, scan
-from project.data.scenes import demo_folder, make_scene
 from project.data.store.cache import cached
 from project.engine.arguments import to_builtin
 from project.engine.datamodule import DataModule
 from project.errors import UserError, format_list
 from project.files import PathLike
+from project.tasks.polygon.crops import RandomCrops
+from project.tasks.polygon.demo import generated_scenes
 from project.tasks.polygon.geo.blocks import Blocks
 from project.tasks.polygon.geo.layouts import SceneFinder
+from project.tasks.polygon.geo.listing import list_root
 from project.tasks.polygon.geo.mosaic import ImageryProfile
 from project.tasks.polygon.geo.rasters import RASTER_ENDINGS
 from project.tasks.polygon.geo.regions import as_in_format_1, bare_stretches, described, regions_of
@@ -36,9 +35,8 @@ from project.tasks.polygon.tokens import Vocabulary
 log = logging.getLogger(__name__)
 
 _LAYOUT = 2  # raised when the cached tiles change
-_SIDECARS = frozenset({".prj", ".shx", ".dbf", ".xml", ".tfw", ".pgw", ".jgw", ".wld", ".msk"})
 
-BandList = Annotated[list[PositiveInt], pydantic.Field(min_length=1, max_length=3)]
+BandList = Annotated[list[PositiveInt], pydantic.Field(min_length=1)]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -47,12 +45,16 @@ class PolygonData(DataModule):
 
     split: the split that is scored, or `all`.
     labels_path, layer: a label file or a folder of them, where the root leaves doubt; a GeoPackage's layer.
+    where: an SQL condition on the labels' attributes.
     area: a vector file of the region that is labelled. Nothing outside it is used.
     geometry: `polygons` or `lines`; by default what most labels are.
     resolution: metres per pixel; `native`; or `auto`, which is as fine as lets typical buildings fit a tile.
-    bands: the file's bands for red, green and blue, from 1.
+    bands: the file's bands for red, green and blue, from 1; a longer list; or `all`.
+    nodata: a fill value that the files do not declare.
     values: the (low, high) that become 0 and 255 in deep files; `scene` for each one's extremes; by default measured.
-    overlap: pixels that neighbouring tiles share.
+    overlap: pixels that neighbouring tiles share; `None` for a quarter of a tile.
+    crops: train on so many crops an epoch, at random places, angles and scales, and not on the tiles.
+    crop_size: their side; by default a tile's, which is the only one that Pix2Poly takes.
     mosaic: whether adjoining rasters are one scene.
     hold_out: what `val_fraction` counts: `block`, `scene`, or the `first` scenes by name.
     val_pattern: a regular expression for the names, without endings, of the images that are held out.
@@ -61,19 +63,24 @@ class PolygonData(DataModule):
     whole_pixels: round vertices to pixel indices and trace masks through them, as the original does.
     """
 
-    of_root = ("labels_path", "layer", "area")
+    of_root = ("labels_path", "layer", "where", "area")
+    root_may_be_file = True
     sample_keys = ("image", "shapes")
 
     batch_size: PositiveInt = 24
     val_batch_size: PositiveInt | None = 128
     labels_path: PathLike | None = None
     layer: str | None = None
+    where: str | None = None
     area: PathLike | None = None
     geometry: Literal["auto", "polygons", "lines"] = "auto"
     resolution: Literal["auto", "native"] | PositiveFloat = "auto"
-    bands: BandList | None = None
+    bands: BandList | Literal["all"] | None = None
+    nodata: float | None = None
     values: Literal["scene"] | tuple[float, float] | None = None
-    overlap: NonNegativeInt = 34
+    overlap: NonNegativeInt | None = 34
+    crops: PositiveInt | None = None
+    crop_size: PositiveInt | None = None
     mosaic: bool = True
     hold_out: Literal["auto", "block", "scene", "first"] = "auto"
     val_pattern: str | None = None
@@ -88,6 +95,14 @@ class PolygonData(DataModule):
             key: path and str(Path(path).expanduser().absolute()) for key, path in paths.items()
         }
 
+    @property
+    def tile_overlap(self) -> int:
+        return self.image_size // 4 if self.overlap is None else self.overlap
+
+    @property
+    def training_size(self) -> int:
+        return (self.crops and self.crop_size) or self.image_size
+
     def demo_root(self, count: int) -> Path:
         return generated_scenes(count, self.image_size)
 
@@ -96,7 +111,7 @@ class PolygonData(DataModule):
         finder, state = self._finder(root)
         values = self.values if self.values in (None, "scene") else [to_builtin(self.values)]
         settings = (self.geometry, self.resolution, values, to_builtin(self.bands), profile)
-        surveyor = Surveyor(self.image_size, False, *settings)
+        surveyor = Surveyor(self.training_size, self.training_size != self.image_size, *settings)
         # Settings are part of an entry's version, so that trying several leaves no copies.
         identity, version = (str(root), profile is None), (state, asdict(surveyor))
         survey = cached("scenes", identity, version, functools.partial(surveyor.write, finder), root)
@@ -104,12 +119,20 @@ class PolygonData(DataModule):
         self.scenes, self.kind, self.profile = summary["scenes"], summary["geometry"], ImageryProfile(**summary["look"])
         if self.kind == "lines" and self.order == "shuffled":
             raise UserError("data.order=shuffled would lose where each line starts. Use sorted or stored.")
-        tiler = Tiler(self.image_size, self.overlap, self.kind, self.simplify, self.whole_pixels, self.profile)
+        tiler = Tiler(
+            self.image_size,
+            self.tile_overlap,
+            self.kind,
+            self.simplify,
+            self.whole_pixels,
+            self.profile,
+            self.values is None,
+        )
 
         def cut(side: str, regions: list[Region]) -> Tiles:
             version = (state, asdict(tiler), [(region.scene, region.outline.wkb) for region in regions])
             folder = cached("tiles", (*identity, side), version, functools.partial(tiler.cut, finder, regions), root)
-            return Tiles(folder, self.image_size, self.overlap, self.profile.channels)
+            return Tiles(folder, self.image_size, self.tile_overlap, self.profile.channels)
 
         every = Blocks(columns, np.arange(len(columns["scene"])), self.scenes, summary["files"])
         train, scored = self._regions(every, summary["unreadable"], functools.partial(cut, "pool"))
@@ -117,10 +140,7 @@ class PolygonData(DataModule):
             TileSamples(cut(self.split, scored), self.scenes, self.kind, False) or None if scored else None
         )
         if train:
-            steps = pipeline(self.augment, self.whole_pixels)
-            self.training = TileSamples(
-                cut("training", train), self.scenes, self.kind, True, steps, self.order, self.whole_pixels
-            )
+            self.training = self._training_samples(cut("training", train))
         if profile is None:
             self._warn(summary["notes"])
         if self.root is not None:
@@ -131,6 +151,13 @@ class PolygonData(DataModule):
             log.info(
                 f"Reading {self.kind} at {scale} (images: {len(summary['files']):,}, scenes: {len(self.scenes):,})."
             )
+
+    def _training_samples(self, tiles: Tiles) -> TileSamples:
+        steps, crops = self.augment, None
+        if self.crops and len(tiles):
+            crops, steps = RandomCrops(tiles, self.kind, self.crops, self.training_size, steps is None), steps or []
+        augment = pipeline(steps, self.whole_pixels, self.profile.channels)
+        return TileSamples(tiles, self.scenes, self.kind, True, augment, self.order, self.whole_pixels, crops)
 
     def _warn(self, notes: list[str]) -> None:
         for note in notes:
@@ -143,8 +170,11 @@ class PolygonData(DataModule):
             )
 
     def adopt(self, facts: dict[str, Any]) -> None:
-        if facts["image_size"] != self.image_size:
+        dense = facts.get("head") == "dense"
+        if not dense and facts["image_size"] != self.image_size:
             raise UserError(f"This model takes tiles of {facts['image_size']} pixels. Set data.image_size to that.")
+        if not dense and self.training_size != self.image_size:
+            raise UserError("Pix2Poly trains and predicts at one size. Set data.crop_size=null.")
         if facts["geometry"] != self.kind:
             raise UserError(f"This model draws {facts['geometry']}, but the labels are {self.kind}. Use other data.")
         # What the settings leave open follows the model, so that other imagery looks like what it learned from.
@@ -153,8 +183,14 @@ class PolygonData(DataModule):
             profile = replace(profile, resolution=profile.resolution and known.resolution, shrink=known.shrink)
         if self.values is None and profile.values and known.values:
             profile = replace(profile, values=known.values)
+        if profile.channels != known.channels:
+            raise UserError(f"This model takes {known.channels} bands, and not {profile.channels}. Set data.bands.")
         if profile != self.profile:
             self.read(*self._reading, profile)
+        if self.training:
+            self.training.with_maps = dense or facts.get("with_maps", False)
+        if dense:
+            return
         vocabulary = Vocabulary(self.image_size, facts["bins"], facts["slots"])
         if self.training and self.training.vocabulary != vocabulary:
             self.training.vocabulary, counts = vocabulary, self.training.column("vertices")
@@ -162,13 +198,13 @@ class PolygonData(DataModule):
                 log.log(
                     logging.INFO if self.root is None else logging.WARNING,
                     f"{crowded:,} of {len(counts):,} training tiles have more than {vocabulary.slots} vertices (at "
-                    f"most {counts.max()}), so their targets lose whole shapes. To keep all, raise model.slots, set "
-                    "data.simplify or use a finer data.resolution.",
+                    f"most {counts.max()}), so their targets lose whole shapes. To keep all, set model.slots=auto or "
+                    "data.simplify, or use a finer data.resolution.",
                 )
 
     def _finder(self, root: Path) -> tuple[SceneFinder, object]:
         """What finds the scenes, and a value that changes whenever its result may."""
-        if 2 * self.overlap > self.image_size:
+        if 2 * self.tile_overlap > self.image_size:
             raise UserError(f"data.overlap={self.overlap} is over half of data.image_size={self.image_size}. Lower it.")
         if isinstance(self.values, tuple | list) and self.values[0] >= self.values[1]:
             raise UserError(f"data.values={list(self.values)} should be [low, high].")
@@ -183,10 +219,11 @@ class PolygonData(DataModule):
             labels = [labels_path / name for name in scan(labels_path, endings, quiet=True)]
             if not labels:
                 raise UserError(f"data.labels_path: {labels_path} holds no vector files or masks.")
-        listing = scan(root, endings | _SIDECARS)
-        listing, state = scan(root, endings, quiet=True), listing.fingerprint
+        listing, state = list_root(root)
         named = [*(labels or ()), *filter(None, [area])]
-        beside = listed(root, (str(path.with_suffix(end)) for path in named for end in (path.suffix, ".prj", ".dbf")))
+        beside = listed(
+            listing.root, (str(path.with_suffix(end)) for path in named for end in (path.suffix, ".prj", ".dbf"))
+        )
         split = "val" if self.split in ("train", "test", "all") else self.split
         choices: dict[str, Any] = {
             "layer": self.layer,
@@ -194,6 +231,9 @@ class PolygonData(DataModule):
             "mosaic": self.mosaic,
             "exif": self.exif,
             "split": split,
+            "where": self.where,
+            "nodata": self.nodata,
+            "last_band": 5 if self.bands == "all" else max(self.bands or [1]),
         }
         version = (_LAYOUT, state, beside.fingerprint, str(labels_path), str(area), choices)
         return SceneFinder(listing, labels or None, area, **choices), version
@@ -202,7 +242,8 @@ class PolygonData(DataModule):
         """A path setting, which may be relative to the root."""
         if (given := getattr(self, key)) is None:
             return None
-        for folder in (Path.cwd(), self._reading[0]):
+        root = self._reading[0]
+        for folder in (Path.cwd(), root.parent if root.is_file() else root):
             if (path := folder / DiskSpelling(folder)(str(Path(given).expanduser()))).exists():
                 setattr(self, key, path)
                 return path
@@ -231,7 +272,7 @@ class PolygonData(DataModule):
                 return part
             part = part.grouped(self.hold_out, self._known)
             if undivided and "val" not in splits and self._known:
-                return as_in_format_1(part, self._known, self.image_size, self.overlap, self.hold_out, cut)
+                return as_in_format_1(part, self._known, self.image_size, self.tile_overlap, self.hold_out, cut)
             return part
 
         train, scored = self._choose_with_labels(root, find, training)
@@ -255,20 +296,3 @@ class PolygonData(DataModule):
                 break
         log.warning("The scored imagery has no labels, so its scores say little. Try another seed, or label more.")
         return train, scored
-
-
-def generated_scenes(count: int, tile: int) -> Path:
-    """`count` scenes in `train/` and a tenth as many in `val/`, each a PNG beside a GeoJSON file in pixels."""
-
-    def write(folder: Path) -> None:
-        kinds, extent = ("square", "square", "triangle", "corner"), (0.22 * tile, 0.44 * tile)
-        for split, scenes in (("train", count), ("val", max(count // 10, 1))):
-            for number in range(scenes):
-                rng = seeding.generator("outlines", split, number)
-                scene = make_scene(rng, 4 * tile, 4 * tile, (16, 24), extent, kinds, stretch=1.5)
-                outlines = shapely.MultiPolygon([shapely.Polygon(shape.outline.round(2)) for shape in scene.shapes])
-                (folder / split).mkdir(exist_ok=True)
-                save_image(folder / split / f"{number:04}.png", scene.image)
-                (folder / split / f"{number:04}.geojson").write_text(shapely.to_geojson(outlines))
-
-    return demo_folder("outlines", (count, tile), write)

@@ -1,9 +1,10 @@
-"""The network as three functions of fixed-size tensors, for ONNX: encoder, decoder step and link scores."""
+"""The networks for ONNX. Pix2Poly is three functions of fixed-size tensors: encoder, decoder step and link scores."""
 
 import torch
 from torch import Tensor, nn
 
 from project.engine.task import Graph
+from project.tasks.polygon.dense.network import DenseNet
 from project.tasks.polygon.network import Pix2Poly
 
 
@@ -42,8 +43,11 @@ class _Scores(_Part):
         return self.net.links(self.net.decoder(memory, tokens))
 
 
-def graphs(net: Pix2Poly) -> dict[str, Graph]:
-    size, length = net.vocabulary.size, 2 * net.vocabulary.slots + 1
+def graphs(net: Pix2Poly | DenseNet, size: int) -> dict[str, Graph]:
+    if isinstance(net, DenseNet):
+        side = net.size if net.fixed_size else size
+        return {"": Graph(nn.Sequential(net, nn.Sigmoid()), {"images": torch.rand(2, net.bands, side, side)}, ["maps"])}
+    length = 2 * net.vocabulary.slots + 1
     _, patches, width = net.positions.shape
     heads = net.decoder.layers[0].self_attn.num_heads
     cache, image_cache = (
@@ -52,7 +56,7 @@ def graphs(net: Pix2Poly) -> dict[str, Graph]:
     step = {"token": torch.tensor([0, 1]), "position": torch.tensor([1, 2]), "cache": cache, "image_cache": image_cache}
     scores = {"memory": torch.rand(2, patches, width), "tokens": torch.zeros(2, length, dtype=torch.long)}
     return {
-        "": Graph(_Encoder(net), {"images": torch.rand(2, 3, size, size)}, ["memory", "image_cache"]),
+        "": Graph(_Encoder(net), {"images": torch.rand(2, net.bands, size, size)}, ["memory", "image_cache"]),
         "step": Graph(_Step(net), step, ["logits", "next_cache"]),
         "scores": Graph(_Scores(net), scores, ["links"]),
     }

@@ -16,13 +16,14 @@ from torchmetrics import Metric, MetricCollection
 from torchmetrics.functional.classification import binary_stat_scores
 from torchmetrics.utilities import dim_zero_cat
 
+from project.data.samples import stack
 from project.data.threads import stream_map
 from project.tasks.polygon import coco
 from project.tasks.polygon.shapes import Geometry, Shapes, as_shapes, parts, paths, vertex_count
+from project.tasks.polygon.tokens import Detections
 
 _THICKNESS = 5
 _PIECE = 2.0  # pixels of outline per tangent
-_THREADS = 4
 
 
 class Instances(TypedDict):
@@ -34,6 +35,7 @@ class Instances(TypedDict):
     scores: NotRequired[Tensor]  # (K,), in predictions
     shapes: Shapes
     vertices: int
+    measured: NotRequired[dict[str, Any]]  # in predictions: see `tile_rows`
 
 
 def instances(shapes: Shapes, size: int, geometry: Geometry, confidence: np.ndarray | None = None) -> Instances:
@@ -154,7 +156,7 @@ class TileMean(Metric):
         raise NotImplementedError
 
     def update(self, preds: Sequence[Instances], target: Sequence[Instances]) -> None:
-        tiles = list(stream_map(lambda pair: self.measure(*pair), zip(preds, target, strict=True), _THREADS))
+        tiles = [_measured(self, *pair) for pair in zip(preds, target, strict=True)]
         for name in self.names:
             values = [value for tile in tiles for value in tile.get(name, ())]
             getattr(self, name).append(torch.tensor(values, dtype=torch.float64, device=self.device))
@@ -235,12 +237,13 @@ class MaskAP(Metric):
         for name in coco.Matches._fields:
             self.add_state(name, [], "cat")
 
+    def measure(self, found: Instances, truth: Instances) -> dict[str, np.ndarray]:
+        masks, confidence, true_masks = (t.cpu().numpy() for t in (found["masks"], found["scores"], truth["masks"]))
+        return coco.match(masks, confidence, true_masks, shapely.area(truth["shapes"]))._asdict()
+
     def update(self, preds: Sequence[Instances], target: Sequence[Instances]) -> None:
         for found, truth in zip(preds, target, strict=True):
-            arrays = (tensor.cpu().numpy() for tensor in (found["masks"], found["scores"], truth["masks"]))
-            masks, confidence, true_masks = arrays
-            matches = coco.match(masks, confidence, true_masks, shapely.area(truth["shapes"]))
-            for name, values in matches._asdict().items():
+            for name, values in _measured(self, found, truth).items():
                 getattr(self, name).append(torch.from_numpy(values).to(self.device))
 
     def compute(self) -> dict[str, Tensor]:
@@ -253,6 +256,31 @@ def tile_metrics(geometry: Geometry) -> MetricCollection:
     if geometry == "polygons":
         metrics += [PoLiS(), OutlineIoU(), MaxTangentAngle(), MaskAP()]
     return MetricCollection(metrics, compute_groups=False)
+
+
+def tile_rows(found: Sequence[Detections], truth: Sequence[Shapes], size: int, geometry: Geometry) -> dict[str, Any]:
+    """A batch's rows. Every rank updates the metrics with every tile, so their geometry is done here, only once."""
+    metrics = list(tile_metrics(geometry).values())
+
+    def row(pair: tuple[Detections, Shapes]) -> dict[str, Any]:
+        preds, target = (
+            instances(pair[0].shapes, size, geometry, pair[0].confidence),
+            instances(pair[1], size, geometry),
+        )
+        preds["measured"] = {type(metric).__name__: _measured(metric, preds, target) for metric in metrics}
+        ours, theirs = union(preds), union(target)
+        result = {"preds": preds, "target": target, "found": pair[0], "scores": tile_scores(preds, target)}
+        return result | {
+            "labelled": theirs.any(),
+            "areas": np.array([(ours & theirs).sum(), (ours | theirs).sum(), size**2]),
+        }
+
+    return stack(list(stream_map(row, zip(found, truth, strict=True), 4)))
+
+
+def _measured(metric: Any, found: Instances, truth: Instances) -> dict[str, Any]:
+    known = found.get("measured", {})
+    return known[type(metric).__name__] if type(metric).__name__ in known else metric.measure(found, truth)
 
 
 class PublishedScores(MetricCollection):

@@ -1,5 +1,6 @@
 """The image encoder, the token decoder, and the two nets that score links between vertex slots."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,10 @@ from project.engine.backbones import Normalise, UserBackbone, freeze_unused
 from project.engine.batch_norm import SyncBatchNorm
 from project.engine.distributed import gather_across_ranks
 from project.errors import UserError
+from project.tasks.polygon.dense.network import MAPS
 from project.tasks.polygon.tokens import Vocabulary
+
+_MAP_CELL = 4  # pixels of a map along a patch's side
 
 KeysValues = tuple[Tensor, Tensor]  # each (B, heads, length, width / heads)
 
@@ -19,9 +23,9 @@ KeysValues = tuple[Tensor, Tensor]  # each (B, heads, length, width / heads)
 class SmallTrunk(nn.Sequential):
     """Four convolutions at stride 8, which learn simple shapes in a minute on a CPU."""
 
-    def __init__(self, channels: tuple[int, int, int, int] = (16, 32, 64, 64)) -> None:
+    def __init__(self, channels: tuple[int, int, int, int] = (16, 32, 64, 64), in_chans: int = 3) -> None:
         super().__init__()
-        for inputs, outputs, stride in zip((3, *channels), channels, (2, 2, 2, 1), strict=False):
+        for inputs, outputs, stride in zip((in_chans, *channels), channels, (2, 2, 2, 1), strict=False):
             self.extend([nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()])
 
     def forward_features(self, images: Tensor) -> Tensor:
@@ -37,10 +41,10 @@ class SpatialBackbone(UserBackbone):
     def forward_features(self, images: Tensor) -> Tensor:
         return self._last(self(images))
 
-    def probe(self, size: int) -> Tensor:
+    def probe(self, size: int, bands: int) -> Tensor:
         """Features of the right shape. Parameters that they do not depend on are taken out of training."""
-        features = self._last(self.example_output(size))
-        images = features.new_zeros(2, 3, size, size)
+        features = self._last(self.example_output(size, bands))
+        images = features.new_zeros(2, bands, size, size)
         freeze_unused(self, lambda: [self.forward_features(images)])
         return features.cpu()
 
@@ -162,37 +166,56 @@ def _at_least_float32(values: Tensor) -> Tensor:
 
 
 class Pix2Poly(nn.Module):
-    """Takes images (B, 3, size, size), uint8 or in 0..1."""
+    """Takes images (B, bands, size, size), uint8 or in 0..1. `with_maps` adds the dense head's maps, for training."""
 
     pool: Tensor
 
     def __init__(
-        self, normalise: Normalise, backbone: Any, decoder: Decoder, vocabulary: Vocabulary, score_widths: Sequence[int]
+        self,
+        normalise: Normalise,
+        backbone: Any,
+        decoder: Decoder,
+        vocabulary: Vocabulary,
+        score_widths: Sequence[int],
+        bands: int = 3,
+        with_maps: bool = False,
     ) -> None:
         super().__init__()
         self.normalise, self.backbone, self.decoder, self.vocabulary = normalise, backbone, decoder, vocabulary
-        width = decoder.embedding.embedding_dim
+        self.bands, width = bands, decoder.embedding.embedding_dim
         _, patches, channels = self._patches(self._probe()).shape
         # Adaptive averaging of the channels, as a matrix, which every compiler and exporter handles well.
         self.register_buffer("pool", F.adaptive_avg_pool1d(torch.eye(channels), width), persistent=False)
         self.positions = nn.Parameter(0.02 * torch.randn(1, patches, width))
         self.successor, self.predecessor = ScoreNet(width, score_widths), ScoreNet(width, score_widths)
         self.dustbin = nn.Parameter(torch.tensor(1.0))
+        self.map_output = nn.Linear(width, len(MAPS) * _MAP_CELL**2) if with_maps else None
+        if with_maps and math.isqrt(patches) ** 2 != patches:
+            raise UserError(f"model.dense_weight needs a square grid of patches, and the backbone gives {patches}.")
 
     def encode(self, images: Tensor) -> Tensor:
         """What the decoder attends to: (B, patches, width)."""
         patches = self._patches(self.backbone.forward_features(self.normalise(images)))
         return self.decoder.dropout(patches @ self.pool + self.positions)
 
+    def maps(self, memory: Tensor) -> Tensor:
+        """The logits of `MAPS` (B, 3, size, size), which tell the encoder what matters long before the tokens can."""
+        assert self.map_output is not None
+        cells = self.map_output(memory).transpose(1, 2).unflatten(2, (math.isqrt(memory.shape[1]), -1))
+        return F.interpolate(
+            _at_least_float32(F.pixel_shuffle(cells, _MAP_CELL)), self.vocabulary.size, mode="bilinear"
+        )
+
     def links(self, states: Tensor) -> Tensor:
         """How well slot j follows slot i, (B, N, N), from the decoder's states."""
         slots = (states[:, 1::2] + states[:, 2::2]) / 2
         return _at_least_float32(self.successor(slots)) + _at_least_float32(self.predecessor(slots)).transpose(1, 2)
 
-    def forward(self, images: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Teacher forcing: the logits that follow each of `tokens`, and the link scores."""
-        states = self.decoder(self.encode(images), tokens)
-        return self.decoder.output(states), self.links(states)
+    def forward(self, images: Tensor, tokens: Tensor, with_maps: bool = False) -> tuple[Tensor, ...]:
+        """Teacher forcing: the logits that follow each of `tokens`, the link scores and, if asked for, the maps."""
+        memory = self.encode(images)
+        states = self.decoder(memory, tokens)
+        return self.decoder.output(states), self.links(states), *([self.maps(memory)] if with_maps else [])
 
     def _patches(self, features: Tensor) -> Tensor:
         if features.ndim == 3:
@@ -204,13 +227,13 @@ class Pix2Poly(nn.Module):
     def _probe(self) -> Tensor:
         """Features of the right shape. The backbone's head is never run, so it is taken out of training."""
         if isinstance(self.backbone, SpatialBackbone):
-            return self.backbone.probe(self.vocabulary.size)
+            return self.backbone.probe(self.vocabulary.size, self.bands)
         trunk, size = self.backbone.eval(), self.vocabulary.size
         if type(trunk).__name__ == "VisionTransformer" and trunk.patch_embed.img_size == (size, size):
             features = torch.zeros(1, trunk.num_prefix_tokens + trunk.patch_embed.num_patches, trunk.num_features)
         else:
             with torch.no_grad():
-                features = trunk.forward_features(torch.zeros(1, 3, size, size))
+                features = trunk.forward_features(torch.zeros(1, self.bands, size, size))
         if (pooled := trunk.forward_head(features.clone())).requires_grad:
             pooled.sum().backward()
         for parameter in trunk.train().parameters():

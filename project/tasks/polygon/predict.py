@@ -1,11 +1,13 @@
 """Mapping imagery of any size: windows are read, decoded and stitched as a stream."""
 
+import functools
 import itertools
 import logging
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,24 +15,28 @@ import shapely
 import torch
 from tqdm import tqdm
 
-from project.data.inputs import find_inputs, open_inputs
 from project.data.streams import upload
 from project.data.threads import in_chunks, prefetch, stream_map
 from project.errors import UserError
 from project.tasks.polygon.decoding.decode import Decoded, create_search, decode
-from project.tasks.polygon.geo.mosaic import ImageryProfile, Mosaic, Window, adjoining, origins
-from project.tasks.polygon.geo.rasters import RASTER_ENDINGS, open_raster, value_range, value_sample
+from project.tasks.polygon.dense.network import MAPS
+from project.tasks.polygon.geo import writing
+from project.tasks.polygon.geo.mosaic import Mosaic, Window, origins
+from project.tasks.polygon.geo.raster_writing import geotiff, numbered, write_window
+from project.tasks.polygon.geo.rasters import reprojected
 from project.tasks.polygon.geo.stitching import Stitcher
 from project.tasks.polygon.geo.writing import SceneDetections
 from project.tasks.polygon.network import Pix2Poly
-from project.tasks.polygon.shapes import Shapes, as_shapes, clipped, moved
-from project.tasks.polygon.tokens import Detections
+from project.tasks.polygon.shapes import Geometry, Shapes, as_shapes, clipped, moved
+from project.tasks.polygon.tokens import Detections, Vocabulary
 
 log = logging.getLogger(__name__)
 
 _CPU_BATCH, _GPU_BATCH = 16, 512  # on a GPU, a token costs about the same for any number of tiles
 _GPU_BYTES_PER_TILE = 40 << 20
 _FEATURES_AT_ONCE = 2000
+
+_Scene = tuple[Mosaic, Iterator[tuple[Any, float]]]  # with each of its shapes and that one's confidence
 
 
 class Outlines(NamedTuple):
@@ -42,34 +48,64 @@ class Outlines(NamedTuple):
     crs: str | None
 
     @classmethod
-    def of(cls, mosaic: Mosaic, chunks: Iterator[Detections]) -> "Outlines":
+    def of(cls, mosaic: Mosaic, chunks: Iterator[Detections], crs: str | None = None) -> "Outlines":
         shapes, confidence = map(np.concatenate, zip(Detections(as_shapes([]), np.empty(0)), *chunks, strict=True))
-        return cls([r.entry.name for r in mosaic.rasters], moved(shapes, mosaic.transform), confidence, mosaic.crs)
+        shapes = reprojected(moved(shapes, mosaic.transform), mosaic.crs, crs, mosaic.name)
+        return cls([r.entry.name for r in mosaic.rasters], shapes, confidence, mosaic.crs and (crs or mosaic.crs))
 
 
-def open_scenes(
-    inputs: Any, facts: dict[str, Any], resolution: float | None, bands: Sequence[int] | None, join: bool = True
-) -> list[Mosaic]:
-    """Open `inputs` so that they look like the training data. `resolution` is that of the files without a CRS."""
-    profile, entries = ImageryProfile(**facts["look"]), find_inputs(inputs, RASTER_ENDINGS)
-    rasters = [raster for _, raster in open_inputs(entries, lambda entry: open_raster(entry, facts["exif"]))]
-    if bands:
-        profile = replace(profile, bands=list(bands))
-    if resolution and not profile.resolution:
-        raise UserError("This model was trained without a ground resolution, so it cannot use --resolution.")
-    if resolution:
-        profile = replace(profile, shrink=float(np.mean(profile.resolution or 0)) / resolution)
-    elif profile.resolution and (plain := next((raster for raster in rasters if raster.crs is None), None)):
-        log.info(
-            f"The input {plain.entry.name} has no CRS, so it is taken to have the model's "
-            f"{np.mean(profile.resolution):.3g} m per pixel. If it has not, give its own with --resolution."
-        )
-    if profile.values != "scene" and len(sample := value_sample(rasters, profile.bands)):
-        low, high = np.array(profile.values or [[np.inf, -np.inf]]).T
-        if ((sample >= low) & (sample <= high)).mean() < 0.5:
-            log.info("The imagery's values are on another scale than in training, so they are stretched anew.")
-            profile = replace(profile, values=value_range(sample))
-    return [Mosaic(group, profile) for group in (adjoining(rasters) if join else ([raster] for raster in rasters))]
+def map_scenes(
+    model: Any,
+    mosaics: list[Mosaic],
+    min_confidence: float = 0.0,
+    min_area: float | None = None,
+    batch_size: int | None = None,
+    probabilities: Path | None = None,
+) -> Generator[SceneDetections, None, None]:
+    """Each scene in turn, by either head of `model`. Close this before using the network otherwise."""
+
+    def smallest(mosaic: Mosaic) -> float:
+        return model.min_area if min_area is None else min_area / mosaic.pixel_area
+
+    def dense() -> Generator[_Scene, None, None]:
+        for number, mosaic in enumerate(mosaics, 1):
+            with geotiff(numbered(probabilities, number), mosaic, MAPS) if probabilities else nullcontext() as file:
+                detector = replace(model.detector, min_area=smallest(mosaic))
+                yield mosaic, detector.in_scene(mosaic, file and functools.partial(write_window, file))
+            mosaic.close()
+
+    if probabilities and not model.is_dense:
+        raise UserError("Pix2Poly has no probabilities by pixel. For a mask, give an --output that ends in .tif.")
+    scenes = dense() if model.is_dense else ScenePredictor(model.net, model.facts, smallest, batch_size).map(mosaics)
+    with closing(scenes):
+        for mosaic, found in scenes:
+            kept = _in_area((pair for pair in found if pair[1] >= min_confidence), mosaic.area)
+            chunks = (tuple(zip(*chunk, strict=True)) for chunk in in_chunks(kept, _FEATURES_AT_ONCE))
+            yield mosaic, (Detections(as_shapes(shapes), np.array(scores)) for shapes, scores in chunks)
+
+
+def _in_area(found: Iterator[tuple[Any, float]], area: Any) -> Iterator[tuple[Any, float]]:
+    """Roads are cut at the area's edge. A building is kept whole if its centre lies inside."""
+    shapely.prepare(area)
+    for shape, score in found:
+        if area is not None and isinstance(shape, shapely.LineString):
+            yield from ((line, score) for line in clipped(as_shapes([shape]), area, "lines"))
+        elif area is None or area.intersects(shape.centroid):
+            yield shape, score
+
+
+def write_map(
+    scenes: Iterable[SceneDetections], geometry: Geometry, output: Path, crs: str | None, draw: Path | None
+) -> None:
+    counts = []
+
+    def counted(found: Detections) -> Detections:
+        counts.append(len(found.shapes))
+        return found
+
+    scenes = ((mosaic, map(counted, chunks)) for mosaic, chunks in scenes)
+    writing.write(output, writing.with_overlays(scenes, draw) if draw else scenes, geometry, crs)
+    log.info("Found %s %s.", f"{sum(counts):,}", geometry)
 
 
 class _Tile(NamedTuple):
@@ -82,15 +118,14 @@ class _Tile(NamedTuple):
 
 @dataclass
 class ScenePredictor:
-    """While a GPU decodes one batch, the host matches, assembles and stitches the one before and reads the next."""
+    """Pix2Poly's. While a GPU decodes one batch, the host stitches the one before and reads the next."""
 
     net: Pix2Poly
     facts: dict[str, Any]
-    min_area: float
-    min_confidence: float = 0.0
+    min_area: Callable[[Mosaic], float]
     batch_size: int | None = None
 
-    def map(self, mosaics: list[Mosaic]) -> Generator[SceneDetections, None, None]:
+    def map(self, mosaics: list[Mosaic]) -> Generator[_Scene, None, None]:
         """Each scene in turn. A batch of tiles may span several. Close this before using the network otherwise."""
         with closing(self._decoded(self._read(mosaics))) as decoded:
             # Matching releases the interpreter lock. Assembling holds it, so more threads would only compete for it.
@@ -105,19 +140,23 @@ class ScenePredictor:
         overlap = max(self.facts["overlap"], size // 8)  # stitching needs some
         return origins(mosaic.width, size, overlap), origins(mosaic.height, size, overlap)
 
-    def _stitched(self, mosaic: Mosaic, tiles: Iterator[Any]) -> Iterator[Detections]:
+    def _stitched(self, mosaic: Mosaic, tiles: Iterator[Any]) -> Iterator[tuple[Any, float]]:
         vocabulary = self.net.vocabulary
         stitcher = Stitcher(
-            *self._starts(mosaic), vocabulary.size, vocabulary.step, self.facts["geometry"], self.min_area
+            *self._starts(mosaic), vocabulary.size, vocabulary.step, self.facts["geometry"], self.min_area(mosaic)
         )
-        kept = (pair for pair in stitcher.stitch(tiles) if pair[1] >= self.min_confidence)
-        for chunk in in_chunks(kept, _FEATURES_AT_ONCE):
-            yield Detections(as_shapes(shape for shape, _ in chunk), np.array([score for _, score in chunk]))
+        return stitcher.stitch(tiles)
 
     def _read(self, mosaics: list[Mosaic]) -> Iterable[_Tile]:
         size, starts = self.net.vocabulary.size, list(map(self._starts, mosaics))
         corners = ((mosaic, x, y) for mosaic, (xs, ys) in zip(mosaics, starts, strict=True) for y in ys for x in xs)
-        tiles = stream_map(lambda corner: _Tile(*corner, corner[0].read(*corner[1:], size, size)), corners, 8)
+        blank = Window(np.zeros((1, 1, 3), np.uint8), np.zeros((1, 1), bool))
+
+        def read(corner: tuple[Mosaic, int, int]) -> _Tile:
+            mosaic, x, y = corner
+            return _Tile(*corner, mosaic.read(x, y, size, size) if mosaic.is_wanted(x, y, size) else blank)
+
+        tiles = stream_map(read, corners, 8)
         total = sum(len(xs) * len(ys) for xs, ys in starts)
         return tqdm(tiles, total=total, unit="tile", leave=False, delay=2, disable=None)
 
@@ -173,6 +212,12 @@ class ScenePredictor:
 def decodes_in_background(device: torch.device) -> bool:
     """On a CPU the network already uses every core, so there is nothing to overlap."""
     return device.type == "cuda"
+
+
+def detections(
+    tiles: Iterable[Decoded], vocabulary: Vocabulary, geometry: Geometry, min_area: float
+) -> list[Detections]:
+    return list(stream_map(lambda tile: large_enough(tile.found(vocabulary, geometry), min_area), tiles, 4))
 
 
 def large_enough(found: Detections, min_area: float) -> Detections:

@@ -1,5 +1,6 @@
 """Results that need the tiles' files: the table, the picture, and the scores of whole scenes."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,25 @@ from project.data import pictures
 from project.data.formats.tables import write_table
 from project.data.inputs import Input
 from project.engine.scoring import Rows
+from project.files import write_json_lines
 from project.tasks.polygon.data import PolygonData
 from project.tasks.polygon.geo.mosaic import ImageryProfile, Mosaic
-from project.tasks.polygon.geo.rasters import open_raster
+from project.tasks.polygon.geo.rasters import WGS84, open_raster, reprojected
 from project.tasks.polygon.geo.writing import FOUND_COLOUR
+from project.tasks.polygon.map_scores import Comparison
 from project.tasks.polygon.metrics import mask_scores, stroked
 from project.tasks.polygon.shapes import draw, moved, shift, zoom
 
 _TRUE_COLOUR = (0, 255, 255)
 _PANEL_SIDE = 256
+
+
+def published_road_scores(model: Any, rows: Rows) -> dict[str, float]:
+    """They are by scene. In the user's own Dataset, each tile is one."""
+    if model.scoring != "published" or model.facts["geometry"] != "lines":
+        return {}
+    scenes = rows["scores"] if model.data is None else scene_scores(rows, model.data)
+    return {f"published_{name}": float(np.mean([s[name] for s in scenes])) for name in ("iou", "f1", "accuracy")}
 
 
 def scene_scores(rows: Rows, data: PolygonData) -> list[dict[str, float]]:
@@ -48,6 +59,18 @@ def write_tiles(rows: Rows, data: PolygonData, path: Path) -> None:
     write_table(path, ["scene", "x", "y", "true_vertices", "found", "iou", "ciou"], lines)
 
 
+def write_errors(comparisons: Sequence[Comparison], data: PolygonData, path: Path) -> None:
+    """What was missed and what was falsely found, in WGS 84 or, without a CRS, in the image's pixels."""
+    features = []
+    for comparison in comparisons:
+        scene = data.scenes[comparison.scene]
+        for error, shapes in (("missed", comparison.missed), ("false", comparison.false)):
+            for shape in reprojected(moved(shapes, np.array(scene["transform"])), scene["crs"], WGS84, scene["name"]):
+                properties = {"error": error, "scene": scene["name"]}
+                features.append({"type": "Feature", "properties": properties, "geometry": shape.__geo_interface__})
+    write_json_lines(path, [{"type": "FeatureCollection", "features": features}])
+
+
 def panel(rows: Rows, data: PolygonData) -> np.ndarray:
     """Tiles from the best to the worst: the labels above, and the predictions below."""
     ranked = sorted(range(len(rows["found"])), key=lambda row: -rows["scores"][row]["iou"])
@@ -61,7 +84,7 @@ def panel(rows: Rows, data: PolygonData) -> np.ndarray:
         return pictures.captioned(draw(canvas, moved(shapes, enlarge), colour, 2), caption)
 
     above, below = [], []
-    for row, image, truth in zip(chosen, pictures.from_tensor(batch["image"]), batch["shapes"], strict=True):
+    for row, image, truth in zip(chosen, pictures.from_tensor(batch["image"][:, :3]), batch["shapes"], strict=True):
         caption = f"predicted, IoU {rows['scores'][row]['iou']:.2f}"
         above.append(picture(image, truth, _TRUE_COLOUR, "labels"))
         below.append(picture(image, rows["found"][row].shapes, FOUND_COLOUR, caption))

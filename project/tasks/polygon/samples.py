@@ -7,20 +7,22 @@ from typing import Any
 import cv2
 import numpy as np
 import shapely
-import torch
 
 from project.data import seeding
-from project.data.samples import Batch, Request, Samples
+from project.data.samples import Batch, Request, Samples, stack
 from project.data.transforms.pipelines import Pipeline, require_rgb
 from project.errors import UserError
+from project.tasks.polygon.crops import RandomCrops
+from project.tasks.polygon.dense.targets import dense_targets
 from project.tasks.polygon.geo.tiling import Tiles
-from project.tasks.polygon.shapes import Geometry, Shapes, clipped, parts
+from project.tasks.polygon.shapes import Geometry, Shapes, clipped, parts, vertex_count
 from project.tasks.polygon.tokens import Vocabulary
 
 _MAX_KEPT = 50_000  # targets of unaugmented tiles
+_SAMPLED_CROPS = 200
 
 
-def pipeline(steps: list[Any] | None, whole_pixels: bool) -> Pipeline | None:
+def pipeline(steps: list[Any] | None, whole_pixels: bool, bands: int = 3) -> Pipeline | None:
     """A user's steps or, for `None`, the original's at the strengths of albumentations 1.3."""
     if steps == []:
         return None
@@ -35,12 +37,18 @@ def pipeline(steps: list[Any] | None, whole_pixels: bool) -> Pipeline | None:
         {"ToGray": {"p": 0.4}},
         {"GaussNoise": {"std_range": (10**0.5 / 255, 50**0.5 / 255), "p": 0.5}},
     ]
-    return Pipeline(steps or default, keypoint_params={"format": "xy", "remove_invisible": False})
+    return Pipeline(
+        steps or default[: None if bands == 3 else 3], keypoint_params={"format": "xy", "remove_invisible": False}
+    )
 
 
 @dataclass(eq=False)
 class TileSamples(Samples):
-    """A batch has `image`, uint8 (B, 3, S, S). For training it has `tokens` and `successors`, otherwise `shapes`."""
+    """The tiles, or random `crops` of them. A batch has `image`, uint8 (B, bands, S, S).
+
+    For training it has `tokens` and `successors` if there is a `vocabulary`, and `maps` if `with_maps`. Otherwise it
+    has `shapes`, and which pixels are `valid`.
+    """
 
     tiles: Tiles
     scenes: list[dict[str, Any]]
@@ -49,10 +57,12 @@ class TileSamples(Samples):
     augment: Pipeline | None = None
     order: str = "sorted"
     whole_pixels: bool = False
+    crops: RandomCrops | None = None
     vocabulary: Any = None
+    with_maps: bool = False
 
     def __len__(self) -> int:
-        return len(self.tiles)
+        return self.crops.count if self.crops else len(self.tiles)
 
     @functools.cached_property
     def _targets(self) -> dict[tuple[Vocabulary, int], tuple[np.ndarray, np.ndarray]]:
@@ -68,36 +78,49 @@ class TileSamples(Samples):
         return np.ascontiguousarray(self.tiles.padded(index)[..., :-1])
 
     def load(self, request: Request) -> Batch:
-        if self.training:
-            images, tokens, successors = zip(*request.map(lambda index: self._example(index, request)), strict=True)
-            batch = {"tokens": torch.from_numpy(np.stack(tokens)), "successors": torch.from_numpy(np.stack(successors))}
-        else:
-            images = tuple(request.map(self.image))
-            batch = {"shapes": [self.shapes(index) for index in request.indices]}  # type: ignore[dict-item]
-        return batch | {"image": torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)}
+        batch = stack(request.map(lambda index: self._example(index, request)))
+        if not self.training:
+            batch["shapes"] = [self.shapes(index) for index in request.indices]
+            batch["valid"] = [self.tiles.pixels(index)[..., -1] > 0 for index in request.indices]
+        return batch | {"image": batch["image"].permute(0, 3, 1, 2)}
 
-    def _example(self, index: int, request: Request) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        image, vocabulary = self.image(index), self.vocabulary
-        target = self._targets.get((vocabulary, index))
-        if target is None:
-            shapes = self.shapes(index)
-            if self.whole_pixels:
-                shapes = shapely.transform(shapes, lambda points: points.clip(0, len(image) - 1).round())
-            if self.augment:
-                image, shapes = self._augmented(image, shapes, request.sample_seed(index))
-            target = vocabulary.encode(shapes, self.order == "sorted")
-            if not self.augment and len(self) <= _MAX_KEPT:
+    def _example(self, index: int, request: Request) -> dict[str, np.ndarray]:
+        if not self.training:
+            return {"image": self.image(index)}
+        if self.crops:
+            image, shapes = self.crops.draw(seeding.generator(request.sample_seed(index, "crop")))
+        else:
+            image, shapes = self.image(index), self.shapes(index)
+        if self.whole_pixels:
+            shapes = shapely.transform(shapes, lambda points: points.clip(0, len(image) - 1).round())
+        if self.augment:
+            image, shapes = self._augmented(image, shapes, request.sample_seed(index))
+        example = {"image": image}
+        if self.with_maps:
+            example["maps"] = dense_targets(shapes, len(image), self.geometry)
+        if vocabulary := self.vocabulary:
+            target = self._targets.get((vocabulary, index)) or vocabulary.encode(shapes, self.order == "sorted")
+            if not self.augment and not self.crops and len(self) <= _MAX_KEPT:
                 self._targets[vocabulary, index] = target
-        if self.order == "shuffled":
-            target = vocabulary.shuffled(*target, seeding.generator(request.sample_seed(index, "order")))
-        return image, target[0], target[1]
+            if self.order == "shuffled":
+                target = vocabulary.shuffled(*target, seeding.generator(request.sample_seed(index, "order")))
+            example["tokens"], example["successors"] = target
+        return example
+
+    def vertex_counts(self) -> np.ndarray:
+        """Of every tile, and of a fixed sample of the crops."""
+        drawn = (
+            (self.crops.draw(seeding.generator("vertices", n))[1] for n in range(_SAMPLED_CROPS)) if self.crops else ()
+        )
+        return np.concatenate([self.column("vertices"), np.fromiter(map(vertex_count, drawn), int)])
 
     def _augmented(self, image: np.ndarray, shapes: Shapes, seed: int) -> tuple[np.ndarray, Shapes]:
         assert self.augment is not None
         size, centre = len(image), 0.0 if self.whole_pixels else 0.5  # albumentations counts from a pixel's centre
-        points = shapely.get_coordinates(shapes)
+        points, bands = shapely.get_coordinates(shapes), image.shape[2]
         result = self.augment(seed, image=image.copy(), keypoints=(points - centre).astype(np.float32))
-        image, after = require_rgb(result["image"]), np.asarray(result["keypoints"], float).reshape(-1, 2) + centre
+        image, after = result["image"], np.asarray(result["keypoints"], float).reshape(-1, 2) + centre
+        require_rgb(image[..., :3] if isinstance(image, np.ndarray) and image.shape[2:] == (bands,) else image)
         if len(after) != len(points):
             raise UserError(
                 "data.augment added or removed vertices. Use constant borders and not reflected ones, and leave out "

@@ -148,3 +148,9 @@ def draw(image: np.ndarray, shapes: Shapes, colour: Any, thickness: int = 1) -> 
             for point in points.tolist():
                 cv2.circle(image, point, 16 * (thickness + 1), colour, -1, cv2.LINE_AA, 4)
     return image
+
+
+def warped(image: np.ndarray, matrix: np.ndarray, size: tuple[int, int], **options: Any) -> np.ndarray:
+    """`cv2.warpAffine` for any number of bands."""
+    groups = [np.ascontiguousarray(image[..., start : start + 4]) for start in range(0, image.shape[2], 4)]
+    return np.dstack([cv2.warpAffine(bands, matrix, size, **options) for bands in groups])

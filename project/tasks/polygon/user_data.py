@@ -8,11 +8,13 @@ import shapely
 import torch
 
 from project.data.datasets import named_parts
-from project.data.samples import Batch
+from project.data.samples import Batch, stack
 from project.engine.user_data import check_images, require_parts
 from project.errors import UserError
 from project.tasks.polygon.data import PolygonData
+from project.tasks.polygon.dense.targets import dense_targets
 from project.tasks.polygon.shapes import DIMENSION, Geometry, Shapes, as_shapes, clipped, parts
+from project.tasks.polygon.tokens import Vocabulary
 
 _FORM = "A tile's shapes must be shapely geometries, or arrays (vertices, 2) of x and y in pixels."
 _CURE = "Give the DataLoader collate_fn=project.tasks.polygon.collate."
@@ -25,14 +27,14 @@ def collate(samples: Sequence[Any]) -> Batch:
     return batch | {"image": tile_images(batch)}
 
 
-def tile_images(batch: Batch, size: int | None = None) -> torch.Tensor:
+def tile_images(batch: Batch, size: int | None = None, bands: int = 3) -> torch.Tensor:
     """The batch's images (N, 3, S, S). If `size` is given, S must be that."""
     require_parts(batch, "image")
     images = batch["image"]
     is_list = isinstance(images, list | tuple) and all(isinstance(i, torch.Tensor | np.ndarray) for i in images)
     if is_list and len({tuple(image.shape) for image in images}) == 1:
         images = torch.stack([torch.as_tensor(image) for image in images])
-    check_images(images, normalised=True)
+    check_images(images, bands, normalised=True)
     height, width = images.shape[2:]
     if height != width or size not in (None, width):
         needed = f"tiles of {size} x {size} pixels" if size else "square tiles"
@@ -49,6 +51,18 @@ def tile_shapes(batch: Batch, geometry: Geometry, size: int) -> list[Shapes]:
             raise UserError(f"This model draws {geometry}, but a tile has shapes of another kind. Set model.geometry.")
         tiles.append(clipped(parts(shapes, geometry), shapely.box(0, 0, size, size), geometry))
     return tiles
+
+
+def with_targets(
+    batch: Batch, images: torch.Tensor, geometry: Geometry, vocabulary: Vocabulary | None, with_maps: bool
+) -> Batch:
+    shapes = tile_shapes(batch, geometry, size := images.shape[-1])
+    batch = batch | {"image": images, "shapes": shapes}
+    if with_maps:
+        batch |= stack([{"maps": dense_targets(tile, size, geometry)} for tile in shapes])
+    if vocabulary:
+        batch |= stack([dict(zip(("tokens", "successors"), vocabulary.encode(tile), strict=True)) for tile in shapes])
+    return batch
 
 
 def find_geometry(batches: Iterable[Batch]) -> Geometry | None:

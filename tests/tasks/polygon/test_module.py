@@ -27,10 +27,10 @@ def test_the_demo_trains_scores_and_predicts_without_extras(monkeypatch, tmp_pat
     text = support.run("train", *TINY, "run.dir=run").succeeded().text
     assert text.count("Warning") == text.count("no better than a trivial method") == 1 and "95% interval" in text
     scores = support.metrics("run")
-    assert list(scores)[:3] == ["val/iou", "val/baseline_iou", "val/ciou"] and "val/ap" in scores
+    assert list(scores)[:3] == ["val/iou", "val/baseline_iou", "val/building_f1"] and "val/ap" in scores
     with open("run/tiles.csv") as file:
         assert np.mean([float(row["iou"]) for row in csv.DictReader(file)]) == pytest.approx(
-            scores["val/iou"], abs=1e-4
+            scores["val/tile_iou"], abs=1e-4
         )
     assert Path("run/panel.png").exists()
     support.run("evaluate", "checkpoint=run/checkpoints/last.ckpt", "run.dir=again").succeeded()
@@ -95,7 +95,7 @@ def test_a_pretrained_trunk_trains():
     maps.write_town("root")
     overrides = ["model.backbone=vit_small_patch16_224.dino", "data.image_size=64", "data.overlap=8", "model.slots=32"]
     short = ["data.batch_size=2", "trainer.max_steps=2", "model.sinkhorn_steps=5"]
-    model, data, trainer = project.build("task=polygon", "data.root=root", "run.dir=run", *overrides, *short)
+    model, data, trainer = project.build("recipe=polygon/full", "data.root=root", "run.dir=run", *overrides, *short)
     assert model.net.backbone.norm.weight.std() > 0.05  # all ones in an untrained one
     trainer.fit(model, data)
     assert "val/iou" in support.metrics("run")

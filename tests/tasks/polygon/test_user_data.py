@@ -54,7 +54,7 @@ def test_lines_train_score_and_predict_without_labels(line, geometry):
     loader = DataLoader([(IMAGE, []), (IMAGE, [line])] * 2, 2, collate_fn=collate)
     model = new_model("polygon", geometry=geometry, scoring="published")
     stock(limit_val_batches=None).fit(model, loader, loader)
-    assert model.facts["geometry"] == "lines" and model.scores["val/published_iou"] == model.scores["val/iou"]
+    assert model.facts["geometry"] == "lines" and model.scores["val/published_iou"] == model.scores["val/tile_iou"]
     assert [len(batch) for batch in stock().predict(model, DataLoader([IMAGE] * 3, 2))] == [2, 1]
 
 
@@ -72,7 +72,7 @@ def test_lines_train_score_and_predict_without_labels(line, geometry):
 def test_torchvision_moves_the_vertices_with_the_image(step):
     image, shapes = np.zeros((128, 128, 3), np.uint8), as_shapes([shapely.box(8, 20, 70, 90)])
     image[20:90, 8:70] = 255
-    tiles = TileSamples(None, None, np.arange(1), "polygons", training=True, augment=pipeline([step], False))
+    tiles = TileSamples(None, [], "polygons", training=True, augment=pipeline([step], False))
     after, moved = tiles._augmented(image, shapes, 0)
     assert metrics.mask_scores(after[..., 0] > 127, metrics.filled(moved, 128).any(0))["iou"] > 0.97
     assert len(tiles._augmented(image, shapes[:0], 0)[1]) == 0
@@ -87,8 +87,8 @@ def test_torchmetrics_ap_takes_the_same_inputs_and_agrees():
 
 
 def test_a_test_split_is_what_is_tested():
-    for split in ("train", "val", "test"):
-        maps.write_town(f"root/{split}")
+    for number, split in enumerate(("train", "val", "test")):
+        maps.write_town(f"root/{split}", 160 + number)
     data = new_data("polygon", root="root")
     stock().fit(model := new_model("polygon"), data)
     assert "test/iou" in stock().test(model, data, verbose=False)[0]

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -14,14 +14,14 @@ from project.data.inputs import Input
 from project.data.scan import Listing, ending, no_files
 from project.data.threads import stream_map
 from project.errors import UserError, format_list
-from project.tasks.polygon.geo.mosaic import adjoining
-from project.tasks.polygon.geo.rasters import RASTER_ENDINGS, Raster, open_or_fail
-from project.tasks.polygon.geo.vectors import Vectors, coco_labels, is_coco, read_json, read_vectors
+from project.tasks.polygon.geo.grouping import adjoining, other_products, without_repeats
+from project.tasks.polygon.geo.rasters import RASTER_ENDINGS, Raster, is_overlay, open_or_fail, overview
+from project.tasks.polygon.geo.vectors import Vectors, coco_labels, has_outlines, is_coco, read_json, read_vectors
 
 _SPLITS = dict.fromkeys(split_names("val"), "val") | {"train": "train", "training": "train", "test": "test"}
 _MASK_FOLDERS = {"gt", "label", "labels", "mask", "masks", "map"}
 _MASK_SUFFIX = re.compile(r"[-_.](mask|label|gt)$")
-_SPACENET_COLOUR = {"rgb-pansharpen", "ps-rgb"}  # beside these lie the same chips in other bands
+_SPACENET_COLOUR = {"rgb-pansharpen", "ps-rgb", "3band"}  # beside these lie the same chips in other bands
 _INRIA = re.compile(r"(austin|chicago|kitsap|tyrol-w|vienna)\d+")
 _INRIA_VALIDATION = r"\D+[1-5]"
 
@@ -46,6 +46,9 @@ class SceneFinder:
     mosaic: bool
     exif: bool
     split: str
+    where: str | None = None
+    nodata: float | None = None
+    last_band: int = 1
     notes: list[str] = field(default_factory=list)
     unreadable: list[tuple[str, str, str]] = field(default_factory=list)  # split, path, problem
 
@@ -56,14 +59,15 @@ class SceneFinder:
     @cached_property
     def scenes(self) -> list[Scene]:
         paths = [self.listing.root / name for name in self.listing]
-        rasters = [path for path in paths if ending(path.name) in RASTER_ENDINGS]
+        rasters = [path for path in paths if ending(path.name) in RASTER_ENDINGS and not is_overlay(path)]
         given = [path for path in paths if self.area is None or path.resolve() != self.area.resolve()]
         labels = self.labels or given
         masks = [
             path for path in labels if ending(path.name) in RASTER_ENDINGS and (self.labels or self._is_mask(path))
         ]
         images = sorted({path for path in rasters if not self._is_mask(path)} - set(masks))
-        images = [path for path in images if _SPACENET_COLOUR & self._folders(path)] or images
+        if self.last_band <= 3:
+            images = [path for path in images if _SPACENET_COLOUR & self._folders(path)] or images
         if not images:
             raise no_files(self.listing, "imagery")
         vectors, cocos = [], {}
@@ -79,16 +83,47 @@ class SceneFinder:
                 f"{self.listing.root} has imagery but no labels. Put a GeoJSON, GeoPackage, shapefile or COCO file "
                 "beside it, or masks in masks/, or name them with data.labels_path."
             )
+        if cocos and (vectors or masks):
+            cocos, images = self._coco_or_others(cocos, images, [*vectors, *masks])
+        if self.where and (cocos or not vectors):
+            raise UserError("data.where filters the features of vector files, and these labels are COCO or masks.")
         stems = [path.stem for path in images if self._split(path) != "test"]
-        if self.val_pattern is None and stems and all(map(_INRIA.fullmatch, stems)):
-            self.val_pattern = _INRIA_VALIDATION
+        if self.val_pattern is None and all(map(_INRIA.fullmatch, stems)):
+            # The published split needs scenes on both of its sides.
+            sides = {bool(re.fullmatch(_INRIA_VALIDATION, stem)) for stem in stems}
+            self.val_pattern = _INRIA_VALIDATION if len(sides) == 2 else None
         scenes = self._coco(cocos, images) if cocos else self._by_folder(images, vectors, masks)
         if not scenes:
             reason = f"No label is named like {format_list(images, 2)}."
             if self.unreadable:
                 reason = "Cannot read {1}: {2}.".format(*self.unreadable[0])
             raise UserError(f"{self.listing.root} has no readable imagery with labels. {reason}")
+        files = {scene.vectors for scene in scenes if scene.vectors}
+        if left_out := sum(vectors.left_out for vectors in files):
+            self.notes.append(
+                f"{left_out:,} features are tagged as something other than a building or a road, and are left out. "
+                "data.where chooses others."
+            )
         return scenes
+
+    def _coco_or_others(
+        self, cocos: dict[Path, dict], images: list[Path], others: list[Path]
+    ) -> tuple[dict[Path, dict], list[Path]]:
+        """COCO files are the labels if they outline most of the images. Returns those to use, and the images."""
+        outlined = {path: content for path, content in cocos.items() if has_outlines(content)}
+        named = {PurePosixPath(name).name for path in outlined for name in coco_labels(path, outlined[path])}
+        rest = [path for path in images if path.name not in named]
+        if 2 * len(rest) < len(images):
+            self.notes.append(
+                f"The labels are the COCO files, and not {format_list(others, 3)}. data.labels_path chooses."
+            )
+            return cocos, images
+        self.notes.append(
+            f"The labels are {format_list(others, 3)}. The COCO file {format_list(cocos, 3)} outlines "
+            f"{len(images) - len(rest):,} of {len(images):,} images, and is left out. data.labels_path chooses."
+        )
+        paired, placed = _pairs(images, others), self._open("", [path for path in images if path.name in named])
+        return {}, [path for path in images if path not in placed or path in paired or placed[path].is_placed]
 
     def _folders(self, path: Path) -> set[str]:
         root = self.listing.root
@@ -101,8 +136,8 @@ class SceneFinder:
         known = {self.split.lower(): self.split} | _SPLITS
         return next((known[word] for word in sorted(self._folders(path) | (words or set())) if word in known), "")
 
-    def _open(self, split: str, paths: list[Path]) -> dict[Path, Raster]:
-        opened = stream_map(lambda path: open_or_fail(Input(str(path), path), self.exif), paths, 16)
+    def _open(self, split: str, paths: list[Path], nodata: float | None = None) -> dict[Path, Raster]:
+        opened = stream_map(lambda path: open_or_fail(Input(str(path), path), self.exif, nodata), paths, 16)
         results = dict(zip(paths, opened, strict=True))
         for path, result in results.items():
             if isinstance(result, UserError):
@@ -129,7 +164,7 @@ class SceneFinder:
             for file in chosen:
                 labelled = coco_labels(file, files[file])
                 paths = [_coco_image(file, name, by_name[PurePosixPath(name).name], split) for name in labelled]
-                rasters = self._open(split, paths)
+                rasters = self._open(split, paths, self.nodata)
                 for path, vectors in zip(paths, labelled.values(), strict=True):
                     if path in rasters:
                         scenes.append(Scene(self._held(split, path), [rasters[path]], vectors))
@@ -152,7 +187,7 @@ class SceneFinder:
             left = sorted(set(members) - set(labelled))
             if left and (labelled or split != "test"):  # a test set often comes without its labels
                 self.notes.append(f"{len(left):,} images have no label file, and are left out: {format_list(left, 3)}")
-            rasters = self._open(split, labelled)
+            rasters = self._distinct(self._open(split, labelled, self.nodata))
             opened = self._open(split, [mask_pairs[path] for path in rasters if path in mask_pairs])
             for path, raster in list(rasters.items()):
                 raster.mask = _fitting(opened.get(mask_pairs.get(path, path)), raster, needed=not files)
@@ -161,11 +196,19 @@ class SceneFinder:
             scenes += self._grouped(split, rasters, files, pairs)
         return scenes
 
+    def _distinct(self, rasters: dict[Path, Raster]) -> dict[Path, Raster]:
+        kept = without_repeats(list(rasters.values()))
+        others = other_products(kept, self.last_band)
+        if others:
+            names = format_list(sorted(raster.entry.name for raster in others), 3)
+            self.notes.append(f"These lie over imagery with other bands, and are left out: {names}.")
+        return {raster.entry.source: raster for raster in kept if raster not in others}
+
     def _grouped(
         self, split: str, rasters: dict[Path, Raster], files: list[Path], pairs: dict[Path, Path]
     ) -> list[Scene]:
         in_pixels = any("pixel_annotations" in self._folders(file) for file in files)
-        shared = read_vectors(files, self.layer) if files and not pairs else None
+        shared = read_vectors(files, self.layer, self.where) if files and not pairs else None
         unplaced = [path for path, raster in rasters.items() if (raster.corners[0] == 0).all() and raster.crs is None]
         if shared and unplaced and len(rasters) > 1:
             raise UserError(
@@ -183,10 +226,14 @@ class SceneFinder:
         scenes = []
         for name in sorted({self._held(split, path) for path in rasters}):
             members = [raster for path, raster in rasters.items() if self._held(split, path) == name]
-            for group in adjoining(members) if self.mosaic and not in_pixels else [[raster] for raster in members]:
+            groups, rivals = adjoining(members) if self.mosaic and not in_pixels else ([[r] for r in members], [])
+            if rivals:
+                names = format_list((f"{first.entry.name} and {second.entry.name}" for first, second in rivals), 2)
+                self.notes.append(f"These overlap but differ, so each is a scene of its own: {names}.")
+            for group in groups:
                 vectors = shared
                 if pairs:
-                    vectors = read_vectors([pairs[raster.entry.source] for raster in group], self.layer)
+                    vectors = read_vectors([pairs[raster.entry.source] for raster in group], self.layer, self.where)
                     vectors.in_pixels = in_pixels
                 scenes.append(Scene(name, group, vectors))
         return scenes
@@ -196,7 +243,7 @@ def _pairs(images: list[Path], labels: list[Path]) -> dict[Path, Path]:
     """Each image's label file: the one of its name or, as in SpaceNet, of its area and chip number."""
 
     def key(path: Path) -> str:
-        stem = _MASK_SUFFIX.sub("", path.stem.lower())
+        stem = re.sub(r"^[38]band_|(?<=\d)_geo$", "", _MASK_SUFFIX.sub("", path.stem.lower()))
         return "".join(chip.groups()) if (chip := re.search(r"(aoi_\d+).*(_img\d+)$", stem)) else stem
 
     by_key = defaultdict(list)
@@ -220,11 +267,23 @@ def _coco_image(file: Path, name: str, candidates: list[Path], split: str) -> Pa
 
 
 def _fitting(mask: Raster | None, image: Raster, needed: bool) -> Raster | None:
-    if mask is None or (mask.width, mask.height) == (image.width, image.height):
-        return mask
-    if needed:
-        raise UserError(
-            f"The mask {mask.entry.name} is {mask.width} x {mask.height}, but its image {image.entry.name} is "
-            f"{image.width} x {image.height}. Export both on one grid."
-        )
-    return None
+    """The mask in the image's CRS. One without a georeference of its own lies on the image's grid."""
+    if mask is None:
+        return None
+    if mask.windowed and needed:
+        # A background is often declared as nodata. Only beside a background of 0 does nodata mean "not labelled".
+        values, known = overview(mask)
+        mask.nodata_is_zero = not values[~known].any() or bool(known.any() and values[known].any(1).all())
+    if mask.is_placed and image.is_placed:
+        placed = mask.warped(image.crs) if mask.windowed and image.crs and mask.crs not in (None, image.crs) else mask
+        if shapely.Polygon(placed.corners).intersection(shapely.Polygon(image.corners)).area:
+            return placed
+        problem = "lies elsewhere on the ground than its image" if mask.crs else None
+    else:
+        problem = None
+    if not problem and (mask.width, mask.height) == (image.width, image.height) and not image.warp_to:
+        return replace(mask, transform=image.transform, crs=image.crs)
+    if not needed:
+        return None
+    problem = problem or f"is {mask.width} x {mask.height}, unlike the {image.width} x {image.height} of its image"
+    raise UserError(f"The mask {mask.entry.name} {problem} {image.entry.name}. Export both on one grid.")

@@ -1,5 +1,7 @@
 """Adjoining rasters as one image on one grid, read by window."""
 
+import copy
+import functools
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -8,19 +10,19 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 import shapely
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from project.data.scan import ending
 from project.errors import UserError
 from project.tasks.polygon.geo.rasters import Raster, Reader, to_bytes, value_range, value_sample
-from project.tasks.polygon.shapes import apply, moved, shift, trace, zoom
+from project.tasks.polygon.shapes import apply, moved, shift, trace, warped, zoom
 
 _SLACK = 1e-3  # pixels; files of one grid agree only to rounding
 _SAME_SCALE = 0.02
 _MAX_ENLARGEMENT = 8
 _MAX_SIDE = 1_000_000
 _OPEN_FILES = 16
+_AREA_MARGIN = 192  # pixels, so that a building on the edge of an area of interest is seen whole
+_DARK = 0.01  # of the stretch; a scene that is wholly below this is on another scale
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class ImageryProfile:
 
 
 class Window(NamedTuple):
-    """Pixels (H, W, 3), black where they are not `valid`."""
+    """Pixels (H, W, bands), black where they are not `valid`."""
 
     image: np.ndarray
     valid: np.ndarray
@@ -78,27 +80,17 @@ def origins(length: int, size: int, overlap: int) -> list[int]:
     return [*range(0, length - size, size - overlap), max(length - size, 0)]
 
 
-def adjoining(rasters: Sequence[Raster]) -> list[list[Raster]]:
-    """Group the rasters that share a CRS and touch or overlap, in the order given."""
-    links = [np.empty((2, 0), int)]
-    for crs in {raster.crs for raster in rasters} - {None}:
-        indices = np.array([index for index, raster in enumerate(rasters) if raster.crs == crs])
-        outlines = shapely.polygons([rasters[index].corners for index in indices])
-        pixel = [np.abs(rasters[index].transform[:2, :2]).max() for index in indices]
-        links.append(indices[shapely.STRtree(outlines).query(outlines, "dwithin", pixel)])
-    pairs = np.concatenate(links, 1)
-    _, labels = connected_components(coo_array((np.ones(pairs.shape[1]), pairs), (len(rasters),) * 2), directed=False)
-    groups: dict[int, list[Raster]] = {}
-    for label, raster in zip(labels, rasters, strict=True):
-        groups.setdefault(label, []).append(raster)
-    return list(groups.values())
-
-
 class Mosaic:
-    """`transform` takes its pixel coordinates to those of `crs`. Where rasters overlap, the later one is on top."""
+    """`transform` takes its pixel coordinates to those of `crs`.
 
-    def __init__(self, rasters: Sequence[Raster], profile: ImageryProfile, of_masks: bool = False) -> None:
-        self.rasters, self.profile, self.of_masks = rasters, profile, of_masks
+    With `refit`, imagery whose values are on another scale than the profile's is stretched by its own.
+    """
+
+    def __init__(
+        self, rasters: Sequence[Raster], profile: ImageryProfile, of_masks: bool = False, refit: bool = True
+    ) -> None:
+        self.rasters, self.profile, self.of_masks, self.refit = rasters, profile, of_masks, refit
+        self.area: Any = None  # of interest, in pixels
         first = rasters[0]
         self.name, self.crs, self.scale = first.entry.name, first.crs, profile.scale(first)
         grid = first.transform @ zoom(*self.scale)
@@ -111,17 +103,53 @@ class Mosaic:
                 f"{_MAX_SIDE:,} a side. Work on a part at a time."
             )
         self.transform = grid @ shift(*low)
-        self.footprints = shapely.STRtree(shapely.polygons(corners - low))
-        self.values = (
-            value_range(value_sample(rasters, profile.bands), 0) if profile.values == "scene" else profile.values
-        )
+        self._place()
         self._readers: dict[int, Reader] = {}
         self._lock = threading.Lock()
 
+    def _place(self) -> None:
+        corners = apply(np.linalg.inv(self.transform), np.stack([raster.corners for raster in self.rasters]))
+        self.footprints = shapely.STRtree(shapely.polygons(corners))
+
+    @functools.cached_property
+    def values(self) -> Any:
+        """The stretch. It follows from the profile and from this scene alone."""
+        known = self.profile.values
+        if known not in (None, "scene") and not self.refit:
+            return known
+        sample = value_sample(self.rasters, self.profile.bands)
+        if known in (None, "scene"):
+            return value_range(sample, 0) if known else value_range(sample)
+        low, high = np.array(known).T
+        outside, dark = (sample < low) | (sample > high), sample < low + _DARK * (high - low)
+        return value_range(sample) if len(sample) and (outside.mean() > 0.5 or dark.all()) else known
+
+    @property
+    def pixel_area(self) -> float:
+        """In square metres or, without a CRS, in the first file's own units."""
+        return self.rasters[0].pixel_area() * float(self.scale.prod())
+
     def masks(self) -> "Mosaic":
-        """The rasters' masks on the same grid. They need no georeference of their own."""
-        masks = [replace(r.mask, transform=r.transform, crs=r.crs) for r in self.rasters if r.mask]
-        return Mosaic(masks, replace(self.profile, values=None, bands=None), of_masks=True)
+        """The rasters' masks on the same grid."""
+        masks = copy.copy(self)
+        masks.rasters, masks.of_masks, masks._readers = [r.mask for r in self.rasters if r.mask], True, {}
+        masks.profile = replace(self.profile, values=None, bands=None)
+        masks._place()
+        return masks
+
+    def restrict(self, area: Any) -> bool:
+        """Shrink the grid to an `area` of its pixels and a margin, unless that lies elsewhere."""
+        if not (area := area & shapely.box(0, 0, self.width, self.height)).area:
+            return False
+        low, high = np.round(area.buffer(_AREA_MARGIN).bounds).reshape(2, 2).clip(0, (self.width, self.height))
+        self.width, self.height = (high - low).astype(int).tolist()
+        self.transform, self.area = self.transform @ shift(*low), moved(area, shift(*-low))
+        self._place()
+        return True
+
+    def is_wanted(self, x: int, y: int, size: int) -> bool:
+        """Whether a window is near enough to the area of interest to show a part of one of its shapes."""
+        return self.area is None or self.area.dwithin(shapely.box(x, y, x + size, y + size), _AREA_MARGIN)
 
     @property
     def outline(self) -> Any:
@@ -135,10 +163,12 @@ class Mosaic:
         return list(map(tuple, starts[np.unique(self.footprints.query(boxes, "intersects")[0])].tolist()))
 
     def read(self, x: int, y: int, width: int, height: int) -> Window:
-        image, valid = np.zeros((height, width, 3), np.uint8), np.zeros((height, width), bool)
+        image, valid = np.zeros((height, width, self.profile.channels), np.uint8), np.zeros((height, width), bool)
         for index in sorted(self.footprints.query(shapely.box(x + 0.5, y + 0.5, x + width - 0.5, y + height - 0.5))):
             pixels, known = self._part(index, self.transform @ shift(x, y), (width, height))
-            cv2.copyTo(pixels, known.view(np.uint8), image)
+            # A black collar must not hide the neighbour that it overlaps.
+            shown = known & (~valid | pixels.any(2)) if (known & valid).any() else known
+            cv2.copyTo(pixels, shown.view(np.uint8), image)
             valid |= known
         return Window(image, valid)
 
@@ -172,6 +202,6 @@ class Mosaic:
             return Window(pixels, known)
         matrix = (shift(-0.5, -0.5) @ zoom(*shrunk / (high - low)) @ shift(*-low) @ to_file @ shift(0.5, 0.5))[:2]
         how = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-        pixels = cv2.warpAffine(pixels, matrix, size, flags=how, borderMode=cv2.BORDER_REPLICATE)
+        pixels = warped(pixels, matrix, size, flags=how, borderMode=cv2.BORDER_REPLICATE)
         # A little under half, so that a pixel on the joint of two rasters belongs to at least one.
         return Window(pixels, cv2.warpAffine(255 * known.astype(np.uint8), matrix, size, flags=how) >= 60)

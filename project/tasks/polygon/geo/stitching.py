@@ -37,14 +37,22 @@ class Stitcher:
     """Tiles of `size` start at `xs` and `ys`. `step` is the pixels between two coordinates that can be predicted."""
 
     def __init__(
-        self, xs: Sequence[int], ys: Sequence[int], size: int, step: float, geometry: Geometry, min_area: float
+        self,
+        xs: Sequence[int],
+        ys: Sequence[int],
+        size: int,
+        step: float,
+        geometry: Geometry,
+        min_area: float,
+        reach: float | None = None,
     ) -> None:
         self.starts, self.size, self.step, self.geometry, self.min_area = (xs, ys), size, step, geometry, min_area
         self.seams = [
             [a[0] - size, *((p + q + size) / 2 for p, q in itertools.pairwise(a)), a[-1] + 2 * size] for a in (xs, ys)
         ]
         self._on_seam = list(map(set, self.seams))
-        self.reach = max(size / 20, 2 * step)  # how far two tiles may disagree on where an edge meets a seam
+        # How far two tiles may disagree on where an edge meets a seam.
+        self.reach = reach or max(size / 20, 2 * step)
 
     def stitch(self, tiles: Iterable[tuple[int, int, Detections]]) -> Iterator[tuple[Any, float]]:
         """From (x, y, shapes in the tile's pixels), row by row, to (shape, confidence) as each is complete."""

@@ -19,7 +19,7 @@ from project.tasks.polygon.geo.layouts import Scene, SceneFinder
 from project.tasks.polygon.geo.mosaic import ImageryProfile, Mosaic
 from project.tasks.polygon.geo.rasters import value_range, value_sample
 from project.tasks.polygon.geo.vectors import Vectors, span
-from project.tasks.polygon.shapes import DIMENSION, MASK_TOLERANCE, Geometry, Shapes, mask_shapes, moved
+from project.tasks.polygon.shapes import DIMENSION, MASK_TOLERANCE, Geometry, Shapes, mask_shapes, moved, parts
 
 _SUMMARY, _BLOCKS = "summary.json", "blocks.npz"
 _TYPICAL_SHARE = 1 / 3  # of a training image's side, which the median building may span
@@ -58,6 +58,13 @@ class Surveyor:
             [scene for scene in scenes if scene.split in ("", "train")] or scenes, geometry
         )
         rasters = [raster for scene in scenes for raster in scene.rasters]
+        if self.bands is None and (most := max(raster.kind.bands for raster in rasters)) > 3:
+            finder.notes.append(f"Only three of the imagery's {most} bands are used. data.bands chooses them, or all.")
+        if enclosing := _enclosing_labels(scenes) if geometry == "polygons" else None:
+            finder.notes.append(
+                f"A label of {enclosing} contains several others, as land use or the mapped region would. Leave it out "
+                "with data.where."
+            )
         files = enumerate(stream_map(file_fingerprint, rasters, 8))
         mosaics = [Mosaic(scene.rasters, profile) for scene in scenes]
         rows = [
@@ -83,7 +90,11 @@ class Surveyor:
         return "lines" if counts[DIMENSION["lines"]] > counts[DIMENSION["polygons"]] else "polygons"
 
     def _profile(self, scenes: list[Scene], geometry: Geometry) -> ImageryProfile:
-        bands = self.bands
+        bands, counts = self.bands, sorted({raster.kind.bands for scene in scenes for raster in scene.rasters})
+        if bands == "all":
+            if len(counts) > 1:
+                raise UserError(f"data.bands=all, but the files have {format_list(counts)} bands. List the bands.")
+            bands = list(range(1, counts[0] + 1))
         values = self.values or value_range(value_sample([r for scene in scenes for r in scene.rasters], bands))
         scenes = scenes[:: max(1, len(scenes) // 50)]
         grounds = [ground for scene in scenes if (ground := scene.rasters[0].ground()) is not None]
@@ -128,6 +139,14 @@ def _blocks(
             yield file, number, corners, labelled, code, *block_fingerprint(fingerprint, number)
 
 
+def _enclosing_labels(scenes: list[Scene]) -> str | None:
+    for vectors in dict.fromkeys(scene.vectors for scene in scenes if scene.vectors):
+        polygons = parts(vectors.shapes, "polygons")
+        if np.bincount(shapely.STRtree(polygons).query(polygons, "contains")[0], minlength=1).max() > 3:
+            return vectors.name
+    return None
+
+
 def _mask_overview(mosaic: Mosaic) -> Shapes:
     """Roughly where the masks mark something: a point in each marked square of 16 pixels."""
     masks = mosaic.masks()
@@ -155,6 +174,8 @@ def _sides(scene: Scene, mosaic: Mosaic, most: int = 2048) -> np.ndarray:
 
 def _described(scene: Scene, mosaic: Mosaic) -> dict[str, Any]:
     mask = scene.rasters[0].mask if len(scene.rasters) == 1 and (mosaic.scale == 1).all() else None
+    if mask and not np.array_equal(mask.corners, scene.rasters[0].corners):
+        mask = None
     return {
         "name": mosaic.name,
         "split": scene.split,

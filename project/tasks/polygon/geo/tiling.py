@@ -137,6 +137,7 @@ class Tiler:
     simplify: float | None
     whole_pixels: bool
     profile: ImageryProfile
+    refit: bool
 
     def cut(self, finder: SceneFinder, regions: Sequence[Region], folder: Path) -> None:
         rows: list[tuple[Any, ...]] = []
@@ -149,8 +150,9 @@ class Tiler:
             count = sum(len(corners) * self._stored_area(region) for region, _, corners in plans)
             make_room(count * (self.profile.channels + 1), finder.listing.root)
             for number, (region, mosaic, corners) in enumerate(plans):
-                scene, cuts = finder.scenes[region.scene], []
-                labels = shapely.STRtree(scene.vectors.on(mosaic, self.geometry)) if scene.vectors else None
+                vectors, cuts = finder.scenes[region.scene].vectors, []
+                if not number or mosaic is not plans[number - 1][1]:
+                    labels = shapely.STRtree(vectors.on(mosaic, self.geometry)) if vectors else None
                 limits = region.outline
                 if finder.labelled_area:
                     limits = limits.intersection(shapely.union_all(finder.labelled_area.on(mosaic, "polygons")))
@@ -169,7 +171,10 @@ class Tiler:
         _write_table(folder / _REGIONS, ("scene", "outline", "data", "labels"), described)
 
     def _plans(self, finder: SceneFinder, regions: Sequence[Region]) -> list[tuple[Region, Mosaic, list[Any]]]:
-        mosaics = {scene: Mosaic(finder.scenes[scene].rasters, self.profile) for scene in {r.scene for r in regions}}
+        mosaics = {
+            scene: Mosaic(finder.scenes[scene].rasters, self.profile, refit=self.refit)
+            for scene in {r.scene for r in regions}
+        }
         plans = []
         for region in regions:
             (xs, ys), mosaic = region.starts(self.size, self.overlap), mosaics[region.scene]

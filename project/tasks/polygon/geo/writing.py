@@ -1,6 +1,7 @@
 """Writing what `predict` finds as it comes, so that a map of any size takes little memory."""
 
 import json
+import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -13,9 +14,10 @@ import shapely
 
 from project.data.pictures import save_image
 from project.errors import UserError, require
-from project.files import atomic
+from project.files import atomic, refuse_existing
 from project.tasks.polygon.geo.mosaic import Mosaic
-from project.tasks.polygon.geo.rasters import WGS84, reproject
+from project.tasks.polygon.geo.raster_writing import numbered, write_mask
+from project.tasks.polygon.geo.rasters import WGS84, reprojected
 from project.tasks.polygon.shapes import Geometry, as_shapes, draw, moved, parts, zoom
 from project.tasks.polygon.tokens import Detections
 
@@ -25,25 +27,66 @@ SceneDetections = tuple[Mosaic, Iterator[Detections]]
 FOUND_COLOUR = (255, 230, 0)
 _CATEGORY = {"id": 100, "name": "building"}
 _OVERLAY_SIDE = 4096
+_DRIVERS = {".gpkg": "GPKG", ".shp": "ESRI Shapefile", ".fgb": "FlatGeobuf"}
+_RASTERS = (".tif", ".tiff")
+_SHAPEFILE_PARTS = (".shx", ".dbf", ".prj", ".cpg")
 
 
-def check_format(ending: str, mosaics: list[Mosaic], geometry: Geometry) -> None:
-    if ending == ".gpkg":
+def check_format(output: Path, mosaics: list[Mosaic], geometry: Geometry, crs: str | None, maps: Path | None) -> None:
+    """Refuse what cannot be written, before the work is done. `maps` is the file for the probabilities."""
+    ending, systems = output.suffix.lower(), {mosaic.crs and (crs or mosaic.crs) for mosaic in mosaics}
+    if ending in _DRIVERS:
         require("pyogrio", "geo")
+    if ending in _RASTERS or maps:
+        require("rasterio", "geo")
+    if maps and (maps.suffix.lower() not in _RASTERS or maps.resolve() == output.resolve()):
+        raise UserError(f"--probabilities {maps} should end in .tif, and be another file than --output.")
     if ending == ".json" and geometry == "lines":
         raise UserError("COCO has no lines. Write a .geojson or .gpkg file.")
-    if ending == ".geojson" and len({mosaic.crs is None for mosaic in mosaics}) > 1:
-        plain = next(mosaic.name for mosaic in mosaics if mosaic.crs is None)
+    plain = next((mosaic.name for mosaic in mosaics if mosaic.crs is None), None)
+    if plain and crs:
+        raise UserError(f"{plain} has no georeference, so --crs cannot place it. Give it a world file.")
+    if ending in (*_RASTERS, ".json") and crs and {mosaic.crs for mosaic in mosaics} != {crs}:
+        raise UserError(f"A {ending} file lies on the imagery's own grid. Leave out --crs, or write a .gpkg file.")
+    if ending in (".geojson", ".shp", ".fgb") and plain and len(systems) > 1:
         raise UserError(f"{plain} has no CRS and other inputs have one, so they fit no one map. Predict them apart.")
+    if ending in (".shp", ".fgb") and len(systems) > 1:
+        raise UserError(f"A {ending} file has one CRS, and the inputs have {len(systems)}. Choose one with --crs.")
+    rasters = [path for path in (output, maps) if path and path.suffix.lower() in _RASTERS]
+    written = [numbered(path, number) for path in rasters for number in range(1, len(mosaics) + 1)]
+    sources = {Path(raster.entry.name).resolve() for mosaic in mosaics for raster in mosaic.rasters}
+    for path in written + [output.with_suffix(part) for part in _SHAPEFILE_PARTS if ending == ".shp"]:
+        if path.resolve() in sources:
+            raise UserError(f"{path} is an input. Choose another name for the output.")
+        refuse_existing(path)
 
 
-def write(path: Path, scenes: Iterable[SceneDetections], geometry: Geometry) -> None:
-    with atomic(path) as partial:
-        if path.suffix.lower() == ".gpkg":
-            _geopackage(partial, scenes, geometry)
-        else:
-            with partial.open("w", encoding="utf-8") as file:
-                (_coco if path.suffix.lower() == ".json" else _geojson)(file, scenes)
+def write(path: Path, scenes: Iterable[SceneDetections], geometry: Geometry, crs: str | None = None) -> None:
+    ending = path.suffix.lower()
+    if ending in _RASTERS:
+        for number, (mosaic, chunks) in enumerate(scenes, 1):
+            write_mask(numbered(path, number), mosaic, chunks, geometry)
+    elif ending in (".shp", ".fgb"):
+        _converted(path, scenes, geometry, crs)
+    else:
+        with atomic(path) as partial:
+            if ending == ".gpkg":
+                _geopackage(partial, scenes, geometry, crs)
+            else:
+                with partial.open("w", encoding="utf-8") as file:
+                    _coco(file, scenes) if ending == ".json" else _geojson(file, scenes, geometry, crs or WGS84)
+
+
+def _attributes(mosaic: Mosaic, found: Detections, geometry: Geometry) -> dict[str, np.ndarray]:
+    """Areas and lengths are in metres on the ground, whatever the CRS."""
+    if geometry == "polygons":
+        size = {"area": shapely.area(found.shapes) * mosaic.pixel_area}
+    else:
+        ground = mosaic.rasters[0].ground()
+        to_units = mosaic.transform if ground is None else zoom(*ground * mosaic.scale)
+        size = {"length": shapely.length(moved(found.shapes, to_units))}
+    source = np.array(_source(mosaic, found.shapes), object)
+    return {"confidence": found.confidence.round(4), "source": source} | {k: v.round(2) for k, v in size.items()}
 
 
 def _write_list(file: TextIO, entries: Iterable[Any]) -> None:
@@ -65,16 +108,16 @@ def _valid(shapes: np.ndarray) -> np.ndarray:
     return shapely.orient_polygons(shapes)
 
 
-def _geojson(file: TextIO, scenes: Iterable[SceneDetections]) -> None:
+def _geojson(file: TextIO, scenes: Iterable[SceneDetections], geometry: Geometry, crs: str) -> None:
     def features(mosaic: Mosaic, found: Detections) -> Iterator[dict[str, Any]]:
-        shapes, crs = moved(found.shapes, mosaic.transform), mosaic.crs
-        if crs:
-            shapes = shapely.transform(shapes, lambda points: reproject(points, crs, WGS84, mosaic.name).round(9))
-        for shape, score, name in zip(_valid(shapes), found.confidence, _source(mosaic, found.shapes), strict=True):
-            properties = {"confidence": round(float(score), 4), "source": name}
+        shapes = reprojected(moved(found.shapes, mosaic.transform), mosaic.crs, crs, mosaic.name)
+        columns = {name: column.tolist() for name, column in _attributes(mosaic, found, geometry).items()}
+        for row, shape in enumerate(_valid(shapely.transform(shapes, lambda points: points.round(9)))):
+            properties = {name: column[row] for name, column in columns.items()}
             yield {"type": "Feature", "properties": properties, "geometry": shape.__geo_interface__}
 
-    file.write('{"type": "FeatureCollection", "features": ')
+    named = "" if crs == WGS84 else f'"crs": {json.dumps({"type": "name", "properties": {"name": crs}})}, '
+    file.write(f'{{"type": "FeatureCollection", {named}"features": ')
     _write_list(file, (entry for mosaic, chunks in scenes for found in chunks for entry in features(mosaic, found)))
     file.write("}\n")
 
@@ -87,7 +130,8 @@ def _coco(file: TextIO, scenes: Iterable[SceneDetections]) -> None:
             (raster,) = mosaic.rasters
             images.append({"id": number, "file_name": mosaic.name, "width": raster.width, "height": raster.height})
             for found in chunks:
-                for shape, score in zip(moved(found.shapes, zoom(*mosaic.scale)), found.confidence, strict=True):
+                to_file = np.linalg.solve(raster.transform, mosaic.transform)
+                for shape, score in zip(moved(found.shapes, to_file), found.confidence, strict=True):
                     rings = [
                         shapely.get_coordinates(ring).round(2).ravel().tolist() for ring in shapely.get_rings(shape)
                     ]
@@ -107,27 +151,45 @@ def _coco(file: TextIO, scenes: Iterable[SceneDetections]) -> None:
     file.write(f', "images": {json.dumps(images)}, "categories": {json.dumps([_CATEGORY])}}}\n')
 
 
-def _geopackage(path: Path, scenes: Iterable[SceneDetections], geometry: Geometry) -> None:
+def _geopackage(path: Path, scenes: Iterable[SceneDetections], geometry: Geometry, target: str | None) -> None:
     """A layer for each CRS among the inputs."""
     raw = require("pyogrio.raw", "geo")
     name, kind = ("buildings", "Polygon") if geometry == "polygons" else ("roads", "LineString")
     layers: dict[str | None, str] = {}
 
     def add(mosaic: Mosaic, found: Detections) -> None:
-        known = mosaic.crs in layers
-        layer = layers.setdefault(mosaic.crs, f"{name}_{len(layers) + 1}" if layers else name)
-        shapes = shapely.to_wkb(_valid(moved(found.shapes, mosaic.transform)))
-        columns = [found.confidence.round(4), np.array(_source(mosaic, found.shapes), object)]
+        known = (crs := target or mosaic.crs) in layers
+        layer = layers.setdefault(crs, f"{name}_{len(layers) + 1}" if layers else name)
+        shapes = shapely.to_wkb(
+            _valid(reprojected(moved(found.shapes, mosaic.transform), mosaic.crs, crs, mosaic.name))
+        )
+        columns = _attributes(mosaic, found, geometry)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "'crs' was not provided")
-            options = {"layer": layer, "driver": "GPKG", "geometry_type": kind, "crs": mosaic.crs, "append": known}
-            raw.write(str(path), shapes, columns, ["confidence", "source"], **options)
+            options = {"layer": layer, "driver": "GPKG", "geometry_type": kind, "crs": crs, "append": known}
+            raw.write(str(path), shapes, list(columns.values()), list(columns), **options)
 
     for mosaic, chunks in scenes:
         for found in chunks:
             add(mosaic, found)
-        if mosaic.crs not in layers:
+        if (target or mosaic.crs) not in layers:
             add(mosaic, Detections(as_shapes([]), np.empty(0)))
+
+
+def _converted(path: Path, scenes: Iterable[SceneDetections], geometry: Geometry, crs: str | None) -> None:
+    """FlatGeobuf sorts its features and a shapefile is several files, so both are made from a finished GeoPackage."""
+    raw = require("pyogrio.raw", "geo")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "'crs' was not provided")
+        _geopackage(source := Path(folder, "source.gpkg"), scenes, geometry, crs)
+        meta, _, shapes, columns = raw.read(str(source))
+        source.unlink()
+        options = {"driver": _DRIVERS[path.suffix.lower()], "geometry_type": meta["geometry_type"], "crs": meta["crs"]}
+        raw.write(str(Path(folder, path.stem + path.suffix.lower())), shapes, columns, meta["fields"], **options)
+        for part in Path(folder).iterdir():
+            with atomic(path if part.suffix == path.suffix.lower() else path.with_suffix(part.suffix)) as partial:
+                part.replace(partial)
 
 
 def with_overlays(scenes: Iterable[SceneDetections], folder: Path) -> Iterator[SceneDetections]:
@@ -142,7 +204,9 @@ def with_overlays(scenes: Iterable[SceneDetections], folder: Path) -> Iterator[S
             metres = None if ground is None else (ground * mosaic.scale * factor).tolist()
             profile = replace(profile, resolution=metres, shrink=profile.shrink * factor)
         small = Mosaic(mosaic.rasters, profile)
-        canvas = small.read(0, 0, small.width, small.height).image
+        if mosaic.area is not None:
+            small.restrict(moved(mosaic.area, np.linalg.solve(small.transform, mosaic.transform)))
+        canvas = np.ascontiguousarray(small.read(0, 0, small.width, small.height).image[..., :3])
         for found in chunks:
             draw(canvas, moved(found.shapes, np.linalg.solve(small.transform, mosaic.transform)), FOUND_COLOUR)
             yield found

@@ -1,0 +1,44 @@
+"""Which recipe a run gets that names none."""
+
+from pathlib import Path
+
+from project.data.scan import scan
+from project.engine.backbones import published_settings
+from project.engine.checkpoint.files import read_checkpoint
+from project.engine.checkpoint.migrations import ENTRY
+from project.engine.recipes import RecipeChoice, Situation
+from project.tasks.polygon.geo.rasters import RASTER_ENDINGS
+
+_LARGE = 2e9  # bytes of imagery
+_SEQUENCE_KEYS = [
+    *(f"model.{key}" for key in ("slots", "bins", "width", "layers", "heads", "feedforward", "dropout")),
+    *(f"model.{key}" for key in ("score_widths", "sinkhorn_steps", "link_weight", "dense_weight")),
+    "data.order",
+    "data.whole_pixels",
+]
+
+
+def choose(situation: Situation) -> RecipeChoice:
+    given, weights = situation.given, situation.given.get("model.weights", "pretrained")
+    head, reason = given.get("model.head"), "of model.head"
+    if head is None and (keys := [key for key in _SEQUENCE_KEYS if key in given]):
+        head, reason = "sequence", f"{keys[0]} is a setting of Pix2Poly"
+    if weights not in (None, "pretrained") and (entry := read_checkpoint(weights)[ENTRY])["task"] == "polygon":
+        if (inherited := entry["facts"].get("head", "sequence")) == "sequence" and head != "dense":
+            return RecipeChoice("polygon/full", "model.weights is a Pix2Poly checkpoint", "polygon/pix2poly")
+        head, reason = (head, reason) if head else (inherited, "model.weights has a dense head")
+    if head is None and situation.device == "cuda" and _size(situation.root) >= _LARGE:
+        head, reason = "sequence", "there is a GPU and over 2 GB of imagery"
+    backbone = given.get("model.backbone")
+    unpublished = backbone == "small" or (backbone and not published_settings(backbone).has_weights)
+    scratch = "_scratch" * bool(weights is None or (unpublished and "model.weights" not in given))
+    if head == "sequence":
+        return RecipeChoice(f"polygon/pix2poly{scratch}", reason, "polygon/small")
+    if head is None:
+        reason = "Pix2Poly needs a GPU and a city's worth of labels"
+    recipe = f"dense{scratch}" if scratch or backbone else "small"
+    return RecipeChoice(f"polygon/{recipe}", reason, "polygon/pix2poly")
+
+
+def _size(root: Path) -> int:
+    return scan(root, RASTER_ENDINGS, quiet=True).size if root.is_dir() else root.stat().st_size
