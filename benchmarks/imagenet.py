@@ -11,7 +11,9 @@ def cases(cuda: bool) -> list[Case]:
         name: str, batch: int, *overrides: str, target: float | None = None, whole: bool = False, **files: object
     ) -> Case:
         # A set of ImageNet's size is decoded every time, so these are too.
-        settings = ["task=imagenet", "data.cache_gb=0", f"data.batch_size={batch}", *overrides]
+        settings = ["data.cache_gb=0", f"data.batch_size={batch}", *overrides]
+        if not any(setting.startswith("recipe=") for setting in settings):
+            settings.append("recipe=imagenet/scratch")
         write, extras = partial(photos.write, **files), partial(peers.loader_rates, peers.timm_loader)
         count = batch * (40 if cuda else 10)
         return Case(

@@ -36,7 +36,7 @@ class Memory(Callback):
 
 def main(folder: Path) -> None:
     photos.write(folder / "data", 160)
-    settings = ["task=imagenet", "data.image_size=64", "data.batch_size=32", "trainer.max_epochs=20"]
+    settings = ["recipe=imagenet/scratch", "data.image_size=64", "data.batch_size=32", "trainer.max_epochs=20"]
     model, data, trainer = project.build(*settings, f"data.root={folder / 'data'}", f"run.dir={folder / 'run'}")
     trainer.callbacks.append(memory := Memory())  # type: ignore[attr-defined]
     trainer.fit(model, data)

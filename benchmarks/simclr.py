@@ -12,11 +12,13 @@ def cases(cuda: bool) -> list[Case]:
     ) -> Case:
         # A set of ImageNet's size is decoded every time, so these are too.
         settings = ["data.cache_gb=0", "data.layout=images", f"data.batch_size={batch}", *overrides]
+        if not any(setting.startswith("recipe=") for setting in settings):
+            settings.append("recipe=simclr/scratch")
         write, extras = partial(photos.write, **files), partial(peers.loader_rates, peers.lightly_loader)
         count = batch * (40 if cuda else 10)
         return Case(
             name,
-            ["task=simclr", *settings],
+            settings,
             write,
             count,
             photos.images,

@@ -15,7 +15,7 @@ from project.files import keeping_existing_files
 
 def main() -> None:
     parser = program_parser("predict", __doc__)
-    parser.add_argument("checkpoint", help="a .ckpt file or a run folder")
+    parser.add_argument("checkpoint", help="a .ckpt file or a run folder; or, for embeddings, a timm name")
     parser.add_argument("inputs", nargs="+", help="files or folders")
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps")
     parser.add_argument(

@@ -11,6 +11,6 @@ for _file in sorted(Path(__file__).parent.glob("tasks/*/tiny.py")):
     TINY |= _module.TINY
     PREDICT |= _module.PREDICT
     HABITS |= _module.HABITS
-    DATA_SETS |= getattr(_module, "DATA_SETS", {})
+    DATA_SETS |= _module.DATA_SETS
 
 each_task = pytest.mark.parametrize("task", TINY)

@@ -1,5 +1,5 @@
 # @package _global_
-# SimCLR with a ResNet-18, by lightly's ImageNet recipe (LARS at 0.075 x the root of the batch). No result is measured.
+# Self-supervised embeddings. Unless a recipe is named, the data decides between simclr/finetune and simclr/scratch.
 # The constructors hold the defaults of model.* and data.*. To list them: python -m project.train task=simclr data.root=. --help
 model:
   _target_: project.tasks.simclr.SimCLR

@@ -74,27 +74,48 @@ def complete(
     # A task that generates data by default has no need of a demo recipe.
     generates = composed.data.get("demo") and "data.demo" not in map(key_of, overrides)
     if recipe is None and composed.data.get("root") is None and not generates:
-        return _compose(program, [*(o for o in overrides if key_of(o) != "recipe"), f"recipe={task}/demo"])
-    from project.engine.builder import choose_recipe
+        return _compose(program, [*(o for o in overrides if key_of(o) != "recipe"), f"recipe={task}/demo"], run_dir)
+    from project.engine.builder import choose_recipe, suggest_settings
+    from project.engine.recipes import inherited_settings, stored_config
 
-    config = {"task": task, "recipe": recipe} | _with_defaults(composed)
-    if program != "train" or recipe is not None:
-        return config
-    chosen, reason = choose_recipe(config, map(key_of, overrides), run_dir or config["run"]["dir"])
-    if chosen is None:
-        return config
-    return _compose(program, [*overrides, f"recipe={chosen}"]) | {"recipe_reason": reason}
+    keys, training = list(dict.fromkeys(map(key_of, overrides))), program == "train"
+    config = {"task": task, "recipe": recipe} | _with_defaults(composed) | {"given": keys}
+    stored = stored_config(run_dir or config["run"]["dir"]) if training else None
+    if stored and stored["task"] != task:
+        stored = None
+    if training and recipe is None:
+        chosen, reason = (stored["recipe"], "") if stored else choose_recipe(config, keys)
+        if chosen is not None:
+            return _compose(program, [*overrides, f"recipe={chosen}"], run_dir) | {"recipe_reason": reason}
+    given = flattened(OmegaConf.to_container(_without_hydra(composed)))  # type: ignore[arg-type]
+    given = {key: value for key, value in given.items() if value is not None or key in keys}
+    if stored and stored["recipe"] == recipe:  # a run resumes as it began
+        is_built_in = task in task_targets() and (recipe is None or (CONF / f"recipe/{recipe}.yaml").exists())
+        chosen_before = inherited_settings(stored, keys if is_built_in else given)
+        return _updated(config, chosen_before) | {"given": list(dict.fromkeys([*stored.get("given", ()), *keys]))}
+    return _updated(config, suggest_settings(config, given, training))
 
 
-def _compose(program: str, overrides: Sequence[str]) -> Config:
+def _updated(config: Config, settings: Mapping[str, Any]) -> Config:
+    for key, value in settings.items():
+        section, _, name = key.partition(".")
+        config[section][name] = value
+    return config
+
+
+def _without_hydra(composed: DictConfig) -> DictConfig:
+    return OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+
+
+def _compose(program: str, overrides: Sequence[str], run_dir: str | None = None) -> Config:
     composed = hydra.compose(program, list(overrides), return_hydra_config=True)
-    return complete(program, composed, composed.hydra.runtime.choices, overrides)
+    return complete(program, composed, composed.hydra.runtime.choices, overrides, run_dir)
 
 
 def _with_defaults(composed: DictConfig) -> Config:
     from project.engine.builder import default_settings
 
-    given = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+    given = _without_hydra(composed)
     defaults: Any = {"seed": None} | default_settings(given.model.get("_target_"), given.data.get("_target_"))
     merged = OmegaConf.merge(defaults, OmegaConf.to_container(given))  # type: ignore[arg-type]
     return OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)  # type: ignore[return-value]

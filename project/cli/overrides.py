@@ -10,7 +10,7 @@ from hydra.errors import HydraException
 
 from project.errors import UserError
 
-_PATH_KEY = re.compile(r"(^|[._])(root|dir|checkpoint|weights|file|folder|path)$")
+_PATH_KEY = re.compile(r"(^|[._])(root|dir|checkpoint|(?<!class_)weights|file|folder|path)$")
 
 
 def key_of(override: str) -> str:

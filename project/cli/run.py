@@ -30,7 +30,6 @@ def run_job(program: str, config: Config) -> None:
     with export_job(config):
         if program == "train":
             run.trainer.fit(run.model, run.data)
-            run.trainer.test_best(run.model, run.data)
         else:
             run.trainer.validate(run.model, run.data, verbose=False)
     if run.trainer.is_global_zero:

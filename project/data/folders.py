@@ -1,22 +1,51 @@
 """The `train/` `val/` and `test/` convention, and classes named by folders."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 
-from project.data.scan import subfolder
+from project.data.scan import subfolder, subfolders
 from project.data.store.pack import Pack
+from project.errors import UserError, format_list
 
-_VALIDATION_NAMES = ("val", "valid", "validation")
+_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
+_FILLERS = frozenset(
+    {"set", "data", "dataset", "split", "images", "image", "imgs", "img", "photos", "files", "jpg", "png"}
+)
 
 
 def split_names(split: str) -> tuple[str, ...]:
     """What a split may be called on disk, best first."""
-    return _VALIDATION_NAMES if split == "val" else ("train", "training") if split == "train" else (split,)
+    return _NAMES.get(split, (split,))
 
 
 def split_folder(root: Path, split: str) -> Path | None:
-    return subfolder(root, *split_names(split))
+    """The folder of a split, also under a name such as `training_set`, `seg_train` or `train2017`."""
+    folder = subfolder(root, *split_names(split))
+    if folder is None and split in _NAMES:
+        named = {name: parts for name in subfolders(root) if (parts := _split_and_rest(name))}
+        # Other words are taken only where another split has them too: `test_tube` and `train_station` are classes.
+        found = [
+            name
+            for name, (kind, rest) in named.items()
+            if kind == split and (not rest or any(other != kind and rest == same for other, same in named.values()))
+        ]
+        if len(found) > 1:
+            raise UserError(f"{root} has several folders for the split {split}: {format_list(found)}. Keep one there.")
+        folder = root / found[0] if found else None
+    # Archives are often unpacked into a folder of their own name.
+    return folder / folder.name if folder and subfolders(folder) == [folder.name] else folder
+
+
+def _split_and_rest(name: str) -> tuple[str, tuple[str, ...]] | None:
+    """The split that a folder's name mentions, and its other words, without fillers."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    words = re.findall(r"[^\W\d_]+|\d+", re.sub(r"\b(train|val|test)(set|data)\b", r"\1 \2", spaced))
+    for split, names in _NAMES.items():
+        if any(word in names for word in words):
+            return split, tuple(word for word in words if word not in names and word not in _FILLERS)
+    return None
 
 
 def folder_classes(pack: Pack) -> tuple[list[str], np.ndarray]:

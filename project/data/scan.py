@@ -29,6 +29,10 @@ def ending(name: str) -> str:
     return os.path.splitext(name)[1].lower()
 
 
+def is_video(name: str) -> bool:
+    return ending(name) in VIDEO_ENDINGS
+
+
 @dataclass
 class Listing:
     """Files under `root`. Names are relative, use `/`, and are held by Arrow: 1.3 million take about 60 MB."""

@@ -11,6 +11,7 @@ from torch import nn
 from project.errors import UserError, require, suggest
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+DEFAULT_PRETRAINED = "convnext_tiny.fb_in22k"
 
 
 class BackboneSpec(NamedTuple):
@@ -165,6 +166,10 @@ def freeze_unused(backbone: nn.Module, forward: Callable[[], Sequence[torch.Tens
             parameter.requires_grad_(False).is_unused = True  # type: ignore[attr-defined]
 
 
+def has_published_weights(name: object) -> bool:
+    return isinstance(name, str) and timm.is_model(name) and published_settings(name).has_weights
+
+
 def quiet_transformers() -> Any:
     """The `transformers` library, without its reports on published layers that a model does not use."""
     transformers = require("transformers", "text")
@@ -176,7 +181,8 @@ def quiet_transformers() -> Any:
 def download_error(name: str, error: Exception) -> UserError:
     return UserError(
         f"Cannot get the weights of {name} ({str(error).strip().partition(chr(10))[0]}). Run once with a network "
-        "connection, or copy that machine's Hugging Face cache and set HF_HOME."
+        "connection, or copy that machine's Hugging Face cache and set HF_HOME. "
+        "To train from scratch instead, add model.weights=null."
     )
 
 

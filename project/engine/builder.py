@@ -27,7 +27,7 @@ from project.engine.datamodule import DataModule
 from project.engine.devices import device_type
 from project.engine.optim.optimizer import OptimizerSettings
 from project.engine.optim.schedule import Schedule
-from project.engine.recipes import Situation, stored_config
+from project.engine.recipes import Situation
 from project.engine.run_folder import RunFolder
 from project.engine.task import Task
 from project.engine.trainer import RunSettings, RunTrainer, instantiate
@@ -58,19 +58,27 @@ def default_settings(model_target: str | None, data_target: str | None) -> Confi
     } | defaults
 
 
-def choose_recipe(config: Config, given: Iterable[str], run_dir: object) -> tuple[str | None, str]:
+def choose_recipe(config: Config, given: Iterable[str]) -> tuple[str | None, str]:
     """The recipe for a run that names none, and a line that says why. `given` are the keys that the user has set."""
-    if stored := stored_config(run_dir):  # a run resumes as it began
-        return stored["recipe"] if stored["task"] == config["task"] else None, ""
-    if not (root := Path(str(config["data"]["root"])).expanduser()).exists():
-        return None, ""
     settings = flattened(config) | {"optimizer": config["optimizer"]["name"]}
     chosen = {key: value for name in given for key, value in settings.items() if f"{key}.".startswith(f"{name}.")}
-    situation = Situation(root, device_type(config["trainer"]["accelerator"]), chosen)
-    if (choice := locate(config["model"]["_target_"], Task).choose_recipe(situation)) is None:
+    situation = _situation(config, chosen, training=True)
+    choice = locate(config["model"]["_target_"], Task).choose_recipe(situation) if situation.root.exists() else None
+    if choice is None:
         return None, ""
     other = f"To choose another, add one such as recipe={choice.alternative}."
     return choice.recipe, f"Using recipe={choice.recipe}, because {choice.reason}. {other}"
+
+
+def suggest_settings(config: Config, given: dict[str, Any], training: bool) -> dict[str, Any]:
+    """The task's values for keys that neither the user nor the recipe has set."""
+    suggested = locate(config["model"]["_target_"], Task).suggest_settings(_situation(config, given, training))
+    return {key: value for key, value in suggested.items() if key not in given}
+
+
+def _situation(config: Config, given: dict[str, Any], training: bool) -> Situation:
+    root, device = Path(str(config["data"]["root"])).expanduser(), device_type(config["trainer"]["accelerator"])
+    return Situation(root, device, given, flattened(config), training)
 
 
 def build_run(config: Config) -> Run:

@@ -79,7 +79,7 @@ def cached_features(
 
 def images_key(digests: np.ndarray) -> str:
     """For `cached_features`' key: the samples' images in order, from `Pack.fingerprints(rows).digest`."""
-    return hashlib.sha256(np.ascontiguousarray(digests)).hexdigest()
+    return hashlib.sha256(digests.tobytes()).hexdigest()
 
 
 def _weights_digest(network: nn.Module) -> str:

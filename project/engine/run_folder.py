@@ -16,11 +16,9 @@ from project.engine.configs import Config, flattened
 from project.errors import UserError, format_list
 from project.files import RUN_MARKER, absolute, write_text
 
+RESOURCE_KEYS = ("data.workers", "data.cache_gb", "data.val_batch_size", "data.gpu_share")
 # Settings that change how a run is carried out or how long it lasts, but not what it trains.
-_FREE = (
-    *("run.", "trainer.", "logger", "callbacks", "metrics", "recipe"),
-    *("data.workers", "data.cache_gb", "data.val_batch_size", "data.gpu_share"),
-)
+_FREE = ("run.", "trainer.", "logger", "callbacks", "metrics", "recipe", "given", *RESOURCE_KEYS)
 _BOUND = ("trainer.accumulate_grad_batches", "trainer.limit_train_batches", "trainer.gradient_clip")
 _NOTES = (".txt", ".md", ".sh", ".log", ".out", ".err")
 _JOB_FILES = ("multirun.yaml", "job.json")

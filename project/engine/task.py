@@ -29,21 +29,22 @@ from project.engine.backbones import set_memory_format
 from project.engine.callbacks.task_driver import TaskDriver
 from project.engine.checkpoint import entry as checkpoint_entry
 from project.engine.checkpoint.extra_state import EXTRA_STATE, decode_extra_state, encode_extra_state
-from project.engine.checkpoint.files import read_checkpoint, write_checkpoint
+from project.engine.checkpoint.files import write_checkpoint
 from project.engine.checkpoint.migrations import ENTRY, migrate
 from project.engine.checkpoint.position import Position
+from project.engine.checkpoint.sources import read_source
 from project.engine.checkpoint.weights import load_backbone, load_fitting, match_state_names, strip_prefix, uncompiled
 from project.engine.compile import Compiler
 from project.engine.datamodule import DataModule
 from project.engine.devices import Precision, SyncNorms, autocast, reuse_freed_memory
 from project.engine.distributed import broadcast_buffers, from_all_ranks
 from project.engine.intervals import Interval
-from project.engine.loss_log import Diverged, LossLog
 from project.engine.optim.optimizer import OptimizerSettings, ParameterGroup, clip_gradients
 from project.engine.optim.run_length import RunLength
 from project.engine.optim.schedule import Schedule, ScheduleLR
 from project.engine.recipes import RecipeChoice, Situation
 from project.engine.scoring import Metrics, Rows, Scorer
+from project.engine.training_log import Diverged, LossLog
 from project.engine.user_data import UserBatches, sample_indices
 from project.errors import SharedError, UserError
 from project.files import PathLike
@@ -68,7 +69,8 @@ class Task(LightningModule):
     The constructor does no work. The network is built when the task meets its data, from `facts` about that data
     (its classes, say), which checkpoints carry.
 
-    weights: `None`, `"pretrained"`, a SimCLR checkpoint for the backbone, or a checkpoint of this task.
+    weights: `None`, `"pretrained"`, or a checkpoint or export of this task; or, for the backbone, one of another
+        task, a timm file or an `hf-hub:` name.
     optimizer, schedule: the settings that differ from `default_optimizer` and `default_schedule`.
     """
 
@@ -116,6 +118,7 @@ class Task(LightningModule):
         self._optimizer: torch.optim.Optimizer | None = None
         self._run_length: Any = None
         self._scorers: dict[int, Scorer] = {}
+        self._source: dict[str, Any] | None = None
         self._began, self._last_lr = False, 0.0
         self.register_load_state_dict_pre_hook(match_state_names)
 
@@ -130,6 +133,11 @@ class Task(LightningModule):
     def choose_recipe(cls, situation: Situation) -> RecipeChoice | None:
         """The recipe for a command that names none. `None` leaves the constructors' defaults."""
         return None
+
+    @classmethod
+    def suggest_settings(cls, situation: Situation) -> dict[str, Any]:
+        """Values, by dotted key, that suit the data, the device and the other settings. They replace only defaults."""
+        return {}
 
     def derive(self, data: Any, inherited: Facts | None) -> Facts:
         """Plain values that the network and `predict` need from the data. `inherited` is a warm start's."""
@@ -169,6 +177,14 @@ class Task(LightningModule):
                 f"model.weights: {source['name']} is a {source[ENTRY]['task']} checkpoint, which has no backbone to "
                 f"share. Give one of {self.name} or SimCLR."
             )
+
+    def before_first_step(self) -> None:
+        """Called on all ranks before a run's first step, with the network on its device. Not after a resume."""
+
+    @property
+    def scores_start(self) -> bool:
+        """Whether the initial weights are validated, so that the best checkpoint is never worse than they are."""
+        return False
 
     def losses(self, batch: Batch) -> dict[str, torch.Tensor]:
         """Scalars to log, of which `loss` is minimised. Nothing here may read a value back from the device."""
@@ -369,15 +385,21 @@ class Task(LightningModule):
 
     def known_split(self) -> SplitRecord:
         """Which images the weights have seen: those of the network, or of the checkpoint that it will start from."""
-        if not hasattr(self, "net") and not self.split_record and (source := self.read_weights()):
+        if (
+            not hasattr(self, "net")
+            and not self.split_record
+            and EXTRA_STATE in (source := self.read_weights() or {}).get("state_dict", ())
+        ):
             self.split_record = replace(
                 decode_extra_state(source["state_dict"][EXTRA_STATE])[1], validates_on_test=False
             )
         return self.split_record
 
     def read_weights(self) -> dict[str, Any] | None:
-        """The checkpoint that `weights` names, if it names one."""
-        return None if self.weights in (None, "pretrained") else read_checkpoint(self.weights or "")
+        """What `weights` names, in the form of a checkpoint. It is read once, and kept until the network is built."""
+        if self._source is None:
+            self._source = read_source(self.weights)
+        return self._source
 
     def save(self, path: PathLike) -> None:
         """Write a checkpoint with all that predicting and warm starts need, but no optimiser."""
@@ -392,6 +414,7 @@ class Task(LightningModule):
         self.create(derive(source[ENTRY]["facts"] if source and same_task else None), self.weights == "pretrained")
         if source:
             self.start_from(source | {"name": self.weights}, same_task)
+        self._source = None
 
     def _adapt(self, facts: Facts) -> None:
         if self.network_suits(facts):
@@ -445,6 +468,8 @@ class Task(LightningModule):
         self.compiler.start(trainer, self.total_steps)
         if not self.training:  # as `project.load` leaves it
             self.train()
+        if not self.global_step and not self.position.validated:
+            self.before_first_step()
         self._began = True
 
     def _note_data(self, data: DataModule | None) -> None:

@@ -1,5 +1,6 @@
 """Lightning's Trainer, set up for a run folder."""
 
+import copy
 import logging
 import subprocess
 import threading
@@ -28,7 +29,6 @@ from project.engine.distributed import from_all_ranks
 from project.engine.lightning_internals import launched_ranks
 from project.engine.run_folder import RunFolder
 from project.errors import SharedError, Stopped, UserError
-from project.files import write_json
 from project.signals import handlers_restored, requeue
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,10 @@ class RunSettings:
 
 
 class RunTrainer(Trainer):
-    """`fit`, `validate` and `test` hold the run folder while they work, and `fit` resumes from its last checkpoint."""
+    """`fit`, `validate` and `test` hold the run folder while they work.
+
+    `fit` resumes from its last checkpoint, and ends by scoring the best one on the test split.
+    """
 
     def __init__(self, config: Config, run: RunSettings) -> None:
         self.config, self.run_settings, self.folder = config, run, RunFolder(run.dir or ".")
@@ -76,6 +79,7 @@ class RunTrainer(Trainer):
             if self.is_global_zero:
                 requeue(stop.signal)
             raise
+        self._test_best(self.lightning_module, self.datamodule)  # type: ignore[attr-defined]
 
     def validate(self, *args: Any, **kwargs: Any) -> Any:
         with self._holding_folder():
@@ -85,21 +89,21 @@ class RunTrainer(Trainer):
         with self._holding_folder():
             return super().test(*args, **kwargs)
 
-    def test_best(self, model: Any, data: Any) -> None:
+    def _test_best(self, model: Any, data: Any) -> None:
         """Score the best checkpoint on the data's test split, if it has one and that has not been done."""
         folder = self.folder
-        due = data.has_test and folder.best.exists() and "test" not in folder.read(folder.selection)
-        if not from_all_ranks(due and self.limit_test_batches != 0)[0]:
+        due = getattr(data, "has_test", False) and folder.best.exists() and "test" not in folder.read(folder.selection)
+        if not from_all_ranks(due and self.limit_test_batches != 0 and not self.config["trainer"]["fast_dev_run"])[0]:
             return
         try:
             data.for_testing().follow(model.facts)
         except UserError as error:
             log.warning("The test split is not scored. %s", error)
             return
+        trained, scores = copy.deepcopy(model.state_dict()), model.scores
         self.test(model, data, ckpt_path=folder.best, verbose=False)
-        if self.is_global_zero:
-            best = folder.read(folder.selection) or {"step": model.position.step, "scores": {}}
-            write_json(folder.selection, best | {"test": model.results()})
+        model.load_state_dict(trained)
+        model.scores = scores | model.scores
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         """As Lightning's, but where the file cannot be written, all ranks raise."""

@@ -64,7 +64,7 @@ def test_the_config_is_composed_once(monkeypatch):
 
 def test_help_lists_a_tasks_settings_and_their_meanings():
     text = run("train", "task=imagenet", "data.root=.", "--help").succeeded().text
-    assert "smoothing: 0.1" in text and "mixup, cutmix: their alphas" in text
+    assert "smoothing: 0.0" in text and "mixup, cutmix: their alphas" in text
     assert yaml.safe_load(run("train", *SIMCLR, "--cfg", "job").succeeded().text) == compose("train", SIMCLR)
 
 

@@ -1,24 +1,30 @@
 # @package _global_
-# A short, gentle run from pretrained weights, for a set of one's own. The settings are our own; no result is measured.
-#   python -m project.train recipe=imagenet/finetune data.root=FOLDER [model.backbone=NAME | model.weights=CHECKPOINT]
+# From pretrained weights: the head is fitted first, and then the layers are tuned gently. It is the default on a small set.
+# The backbone, image size and epochs follow the weights, data and device. docs/imagenet.md has its results.
+#   python -m project.train recipe=imagenet/finetune data.root=FOLDER [model.backbone=NAME | model.weights=FILE]
 defaults:
   - override /task: imagenet
 
 model:
   weights: pretrained
+  fit_head: true
+  layer_decay: 0.8
+  freeze_norms: true
+  smoothing: 0.0
 
 data:
-  batch_size: 32
-  val_batch_size: 128
-  min_area: 0.35
+  batch_size: 16
+  val_batch_size: 16
+  min_area: 0.5
+  flip: 0.0
 
 optimizer:
   name: adamw
-  lr: 5.0e-4
+  lr: 5.0e-5
   weight_decay: 0.05
 
 schedule:
   warmup_fraction: 0.1
 
 trainer:
-  max_epochs: 15
+  max_epochs: null

@@ -12,9 +12,14 @@ from unicodedata import normalize
 from project.errors import UserError
 from project.files import PathLike, atomic
 
+OTHER = "other: "
 _SEPARATORS = ",\t;|"
 _HEADER_WITHIN = 20  # lines
 MAX_BYTES = 2**31
+
+
+class MissingColumns(UserError):
+    pass
 
 
 def read_text(path: PathLike) -> str:
@@ -34,15 +39,18 @@ def column_key(name: str) -> str:
 
 
 def read_table(
-    path: PathLike, columns: Mapping[str, Sequence[str]], optional: Collection[str] = ()
+    path: PathLike, columns: Mapping[str, Sequence[str]], optional: Collection[str] = (), others: bool = False
 ) -> list[tuple[int, dict[str, str]]]:
     """Read a CSV or TSV file as (line number, {column: stripped text}).
 
     `columns` maps each wanted column to the names it may have in the file, best first. The header is the first
     line that, by some separator, has all but the `optional` ones. Lines above it and empty rows are passed over.
+    With `others`, a row also has the remaining columns, each as `OTHER` and its name.
     """
     text = read_text(path)
     separator, header_line, header, indices = _find_header(path, text, columns, optional)
+    if others:
+        indices |= {OTHER + name: index for index, name in enumerate(header) if name and index not in indices.values()}
     rows = []
     for line, cells in _records(path, list(io.StringIO(text))[header_line:], header_line, separator, len(header)):
         cells = [cell.strip() for cell in cells]
@@ -100,7 +108,7 @@ def _find_header(
             return separator, number, header, indices
     wanted = ", ".join(" or ".join(names) for column, names in columns.items() if column not in optional)
     first = next((line.strip()[:200] for line in head if line.strip()), "")
-    raise UserError(f"{path} needs a header with these columns: {wanted}. Its first line is {first!r}.")
+    raise MissingColumns(f"{path} needs a header with these columns: {wanted}. Its first line is {first!r}.")
 
 
 def write_table(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

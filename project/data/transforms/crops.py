@@ -1,4 +1,4 @@
-"""From a pack to a batch of square uint8 views, with the work shared between CPU threads and the GPU."""
+"""From a pack to a batch of uint8 views, with the work shared between CPU threads and the GPU."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ from project.data.store.pack import Pack
 from project.data.threads import start_map
 from project.data.transforms.kernels import compiled
 from project.data.transforms.resample import crop, tap_counts
-from project.data.windows import cut, reduced, reduction, shrinkage
+from project.data.windows import RESIZED, Interpolation, Size, cut, reduced, reduction, shrinkage, sides
 
 # The kernel's cost grows with the square of the shrinkage, and uncompiled it only pays without any.
 _MAX_SHRINKAGE_COMPILED, _MAX_SHRINKAGE_EAGER = 3, 1
@@ -30,18 +30,21 @@ class Crops:
     each image always uses the same one. For training, a JPEG far larger than its views is decoded smaller.
     """
 
-    def __init__(self, pack: Pack, gpu_share: float = 0.7) -> None:
-        self.pack, self.gpu_share = pack, gpu_share
+    def __init__(self, pack: Pack, gpu_share: float = 0.7, interpolation: Interpolation = "bilinear") -> None:
+        self.pack, self.gpu_share, self.interpolation = pack, gpu_share, interpolation
         self._resident: torch.Tensor | None = None
 
-    def load(self, rows: np.ndarray, windows: np.ndarray, size: int, request: Request) -> Batch | Deferred:
-        """Start on the views (N, size, size, 3) of `windows[i]` in image `rows[i]`; `finish` completes them."""
+    def load(self, rows: np.ndarray, windows: np.ndarray, size: Size, request: Request) -> Batch | Deferred:
+        """Start on the views (N, H, W, 3) of `windows[i]` in image `rows[i]`; `finish` completes them."""
         resident = self._stays_resident(request.device)
         on_device = np.full(len(rows), resident) | self._gpu_decodes(rows, request.device)
         on_device &= shrinkage(windows) <= (_MAX_SHRINKAGE_COMPILED if request.compiled else _MAX_SHRINKAGE_EAGER)
+        # The device's kernel is bilinear, and makes square views without padding.
+        height, width = sides(size)
+        on_device &= (height == width and self.interpolation == "bilinear") & (windows[:, RESIZED].min(1) >= height)
         host, device = np.flatnonzero(~on_device), np.flatnonzero(on_device)
         # For tiny images that need no decoding, threads would only fight over the interpreter.
-        threads = 1 if self.pack.kept and size <= 64 else request.threads
+        threads = 1 if self.pack.kept and max(height, width) <= 64 else request.threads
         views, wait = self._cut_on_host(rows[host], windows[host], size, request, threads)
         staged: Batch = {"views": views}
         if not len(device) and threads <= 1:
@@ -63,7 +66,7 @@ class Crops:
 
     @staticmethod
     def finish(staged: Batch, request: Request) -> torch.Tensor:
-        """The views as uint8 (N, 3, size, size), in channels-last memory."""
+        """The views as uint8 (N, 3, H, W), in channels-last memory."""
         views = staged["views"]
         if "buffer" in staged:
             buffer, tables, kernel = staged["buffer"], staged["tables"], compiled(crop, request.compiled)
@@ -78,9 +81,9 @@ class Crops:
         return views.permute(0, 3, 1, 2)
 
     def _cut_on_host(
-        self, rows: np.ndarray, windows: np.ndarray, size: int, request: Request, threads: int
+        self, rows: np.ndarray, windows: np.ndarray, size: Size, request: Request, threads: int
     ) -> tuple[torch.Tensor, Callable[[], Any]]:
-        views = torch.empty((len(rows), size, size, 3), dtype=torch.uint8, pin_memory=request.device.type == "cuda")
+        views = torch.empty((len(rows), *sides(size), 3), dtype=torch.uint8, pin_memory=request.device.type == "cuda")
         target = views.numpy()
         slots: dict[int, list[int]] = {}
         for slot, row in enumerate(rows.tolist()):
@@ -97,7 +100,7 @@ class Crops:
                 (pack.image(row), row_windows) if image is None else (image, reduced(row_windows, factor))
             )
             for slot, window in zip(slots[row], row_windows, strict=True):
-                target[slot] = cut(image, window, size)
+                target[slot] = cut(image, window, size, self.interpolation)
 
         return views, start_map(cut_all, list(slots), threads)
 

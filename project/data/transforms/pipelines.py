@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from project.data.framing import Framing
 from project.data.samples import Request
 from project.data.store.pack import Pack
 from project.data.transforms.torchvision_pipeline import TorchvisionPipeline
-from project.data.windows import centre_view
+from project.data.windows import sides
 from project.errors import UserError, suggest
 
 Steps = Sequence[Any]
@@ -50,12 +51,12 @@ class Pipeline:
         pipeline.set_random_state(np.random.default_rng(seed), random.Random(seed))
         return pipeline(**inputs)
 
-    def views(self, pack: Pack, rows: np.ndarray, size: int, request: Request, purpose: str = "") -> np.ndarray:
-        """A view (size, size, 3) of each of `rows`, one per requested sample. Other sizes are centre-cropped to fit."""
-        views = np.empty((len(rows), size, size, 3), np.uint8)
+    def views(self, pack: Pack, rows: np.ndarray, framing: Framing, request: Request, purpose: str = "") -> np.ndarray:
+        """A view (H, W, 3) of each of `rows`, one per requested sample. `framing` fits results of other sizes."""
+        views = np.empty((len(rows), *sides(framing.size), 3), np.uint8)
         for slot, (row, index) in enumerate(zip(rows.tolist(), request.indices.tolist(), strict=True)):
             image = self(request.sample_seed(index, purpose), image=pack.image(row).copy())["image"]
-            views[slot] = centre_view(require_rgb(image), size)
+            views[slot] = framing.view(require_rgb(image))
         return views
 
 

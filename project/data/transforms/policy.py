@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from project.data.transforms.colour import blend
+from project.data.windows import Size, sides
 
 WARPS = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
 BLENDS = ("Brightness", "Color", "Contrast", "Sharpness")
@@ -46,7 +47,7 @@ def draw(draws: np.ndarray, strengths: Strengths, level: int | None) -> tuple[np
     return operation, np.where(operation == OPERATIONS.index("Solarize"), 1 - share, magnitude)
 
 
-def encode(operation: np.ndarray, magnitude: np.ndarray, size: int) -> list[Any]:
+def encode(operation: np.ndarray, magnitude: np.ndarray, size: Size) -> list[Any]:
     """Per family, the images that drew it and their parameters, as `apply` takes them."""
     families = []
     for names, parameters in ((WARPS, _warp_matrices), (BLENDS, _blend_weights), (TABLES, _table_settings)):
@@ -58,19 +59,20 @@ def encode(operation: np.ndarray, magnitude: np.ndarray, size: int) -> list[Any]
 
 
 def apply(images: torch.Tensor, families: list[Any]) -> torch.Tensor:
-    """Change uint8 images (N, 3, S, S) in place."""
+    """Change uint8 images (N, 3, H, W) in place."""
     for function, (rows, parameters) in zip((_warp, _blend, _look_up), families, strict=True):
         if len(rows):
             images[rows] = function(images[rows].contiguous(), parameters).byte()
     return images
 
 
-def _warp_matrices(chosen: np.ndarray, magnitude: np.ndarray, size: int) -> np.ndarray:
+def _warp_matrices(chosen: np.ndarray, magnitude: np.ndarray, size: Size) -> np.ndarray:
     """From a place in the result to its source, both in -1..1. Shears keep the top-left corner where it is."""
     shear_x, shear_y, shift_x, shift_y, degrees = (chosen * magnitude[:, None]).T
     cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
-    x = [cos, shear_x - sin, shear_x - 2 * np.trunc(shift_x) / size]
-    y = [shear_y + sin, cos, shear_y - 2 * np.trunc(shift_y) / size]
+    height, width = sides(size)
+    x = [cos, (shear_x - sin) * height / width, (shear_x * height - 2 * np.trunc(shift_x)) / width]
+    y = [(shear_y + sin) * width / height, cos, (shear_y * width - 2 * np.trunc(shift_y)) / height]
     return np.stack(x + y, axis=1).reshape(-1, 2, 3)
 
 
@@ -79,7 +81,7 @@ def _warp(images: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
     return F.grid_sample(images.float(), grid, align_corners=False).round_()
 
 
-def _blend_weights(chosen: np.ndarray, magnitude: np.ndarray, size: int) -> np.ndarray:
+def _blend_weights(chosen: np.ndarray, magnitude: np.ndarray, size: Size) -> np.ndarray:
     """The weights of the image itself, its grey, its mean grey and its smoothed version."""
     return np.column_stack([1 + magnitude, -magnitude[:, None] * chosen[:, 1:]])
 
@@ -95,7 +97,7 @@ def _blend(images: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     return blend(images + smooth * (of_smooth / of_image), weights[:, :3]).mul_(255).round_()
 
 
-def _table_settings(chosen: np.ndarray, magnitude: np.ndarray, size: int) -> np.ndarray:
+def _table_settings(chosen: np.ndarray, magnitude: np.ndarray, size: Size) -> np.ndarray:
     return np.column_stack([chosen, magnitude])
 
 

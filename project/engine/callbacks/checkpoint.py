@@ -14,9 +14,9 @@ from lightning.pytorch.callbacks import Checkpoint
 from project.engine.checkpoint.files import read_checkpoint
 from project.engine.distributed import from_all_ranks
 from project.engine.lightning_internals import skip_signal_broadcast, validate_now
-from project.engine.loss_log import Diverged
 from project.engine.run_folder import RunFolder
 from project.engine.stopping import StopFlag
+from project.engine.training_log import Diverged
 from project.errors import Stopped
 from project.files import write_json
 
@@ -59,6 +59,8 @@ class CheckpointCallback(Checkpoint):
         self._flag.listen()  # Lightning has taken SIGTERM meanwhile
         skip_signal_broadcast(trainer)
         self._training, self._saved_at = True, time.monotonic()
+        if task.scores_start and not trainer.global_step and not task.position.validated:
+            validate_now(trainer)
 
     def teardown(self, trainer: Trainer, task: Any, stage: str) -> None:
         self._flag, self._training = None, False

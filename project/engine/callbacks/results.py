@@ -43,7 +43,12 @@ class ResultsWriter(Callback):
         write_json(self.folder.metrics, task.scores | self.progress.rates())
         if trainer.state.fn == "fit":
             scores = ", ".join(f"{name} {format_score(value)}" for name, value in list(task.scores.items())[:4])
-            log.info("Epoch %d, step %s: %s", trainer.current_epoch + 1, f"{trainer.global_step:,}", scores)
+            when = (
+                f"Epoch {trainer.current_epoch + 1}, step {trainer.global_step:,}"
+                if trainer.global_step
+                else "At the start"
+            )
+            log.info("%s: %s", when, scores)
         if task.data is None:
             return
         with task.predicting():
@@ -60,6 +65,9 @@ class ResultsWriter(Callback):
     def on_test_end(self, trainer: Trainer, task: Any) -> None:
         if trainer.is_global_zero:
             write_json(self.folder.metrics, self.folder.read(self.folder.metrics) | task.scores)
+            if str(trainer.ckpt_path) == str(self.folder.best):
+                best = self.folder.read(self.folder.selection) or {"step": task.position.step, "scores": {}}
+                write_json(self.folder.selection, best | {"test": task.results()})
             if task.data is not None and task.rows:
                 with task.predicting():
                     task.report(task.rows, self.folder.path / task.split_name)

@@ -50,4 +50,13 @@ def export_onnx(task: Task, output: Path) -> None:
 
 
 def _metadata(task: Task) -> dict[str, str]:
-    return {"task": task.name, "model": json.dumps(builtin_items(task.hparams)), "facts": json.dumps(task.facts)}
+    normalise = getattr(task.net, "normalise", None)
+    statistics = {
+        name: tensor.flatten().tolist() for name, tensor in (normalise.state_dict() if normalise else {}).items()
+    }
+    return {
+        "normalise": json.dumps(statistics),
+        "task": task.name,
+        "model": json.dumps(builtin_items(task.hparams)),
+        "facts": json.dumps(task.facts),
+    }

@@ -28,12 +28,15 @@ def read_tensors(path: PathLike, what: str = "a PyTorch file") -> Any:
 
 def read_state(path: PathLike, *keys: str) -> dict[str, torch.Tensor]:
     """Read another program's weights, from under the first of `keys` that the file has, without DDP's prefix."""
-    state = read_tensors(path)
+    return weights_of(read_tensors(path), path, *keys)
+
+
+def weights_of(state: Any, path: PathLike, *keys: str) -> dict[str, torch.Tensor]:
     if isinstance(state, Mapping):
         state = next((state[key] for key in keys if key in state), state)
     if not isinstance(state, Mapping) or not all(isinstance(value, torch.Tensor) for value in state.values()):
         raise UserError(f"{path} does not hold this network's weights. Check the file and the task.")
-    return {str(name).removeprefix("module."): tensor for name, tensor in state.items()}
+    return {str(name).removeprefix("module.").removeprefix("_orig_mod."): tensor for name, tensor in state.items()}
 
 
 def read_checkpoint(path: PathLike) -> dict[str, Any]:

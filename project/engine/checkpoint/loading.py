@@ -4,9 +4,12 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import timm
+
 from project.engine.arguments import construct, constructor_parameters, locate
 from project.engine.checkpoint.files import read_checkpoint
 from project.engine.checkpoint.migrations import ENTRY
+from project.engine.checkpoint.sources import HUB
 from project.engine.configs import task_targets
 from project.engine.devices import Precision, named_device
 from project.engine.task import Task
@@ -14,6 +17,8 @@ from project.errors import UserError, suggest
 from project.files import PathLike
 
 log = logging.getLogger(__name__)
+
+_EMBEDDING_TASK = "simclr"
 
 
 def task_class(name: str) -> type[Task]:
@@ -37,13 +42,22 @@ def restore_task(checkpoint: dict[str, Any], source: object, changes: dict[str, 
 
 
 def load_task(source: PathLike, device: str = "auto", precision: Precision = "auto", **changes: Any) -> Task:
-    """Open a checkpoint for predicting. A task's name stands for its model that needs no training, if it has one."""
+    """Open a checkpoint for predicting. A task's name stands for its model that needs no training, if it has one.
+
+    A timm name or an `hf-hub:` name stands for that network as a source of embeddings.
+    """
     if isinstance(source, str) and source in task_targets() and not Path(source, "checkpoints").is_dir():
         task = task_class(source).untrained()
+    elif _is_backbone(str(source)):
+        task = task_class(_EMBEDDING_TASK).untrained(str(source))  # type: ignore[call-arg]
     else:
         task = restore_task(read_checkpoint(source), source, changes)
     task.predict_precision = precision
     return task.to(named_device(device)).eval()
+
+
+def _is_backbone(source: str) -> bool:
+    return not Path(source).exists() and (source.startswith(HUB) or ("/" not in source and timm.is_model(source)))
 
 
 def _stored_class(entry: dict[str, Any]) -> type[Task]:

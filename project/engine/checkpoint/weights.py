@@ -1,10 +1,12 @@
 """Loading the tensors that fit, and saying which did not."""
 
 import logging
+import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
+from timm.layers import resample_abs_pos_embed
 from torch import nn
 
 from project.errors import UserError, format_list
@@ -46,7 +48,21 @@ def load_backbone(backbone: nn.Module, tensors: Tensors, source: object) -> None
         return name.removeprefix("model.").replace(".", "_")
 
     names = {canonical(name): name for name in backbone.state_dict()}
-    load_fitting(backbone, {names.get(canonical(name), name): tensor for name, tensor in tensors.items()}, source)
+    renamed = {names.get(canonical(name), name): tensor for name, tensor in tensors.items()}
+    load_fitting(backbone, with_positions_for(backbone, renamed), source)
+
+
+def with_positions_for(backbone: nn.Module, tensors: Tensors) -> dict[str, torch.Tensor]:
+    """`tensors`, with a vision transformer's position embeddings resampled to `backbone`'s input size."""
+    result = dict(tensors)
+    for prefix, module in backbone.named_modules():
+        name, wanted = f"{prefix}.pos_embed".lstrip("."), getattr(module, "pos_embed", None)
+        grid = getattr(getattr(module, "patch_embed", None), "grid_size", None)
+        if grid and isinstance(wanted, torch.Tensor) and name in tensors and tensors[name].ndim == wanted.ndim == 3:
+            others = wanted.shape[1] - grid[0] * grid[1]
+            if math.isqrt(count := tensors[name].shape[1] - others) ** 2 == count:
+                result[name] = resample_abs_pos_embed(tensors[name], list(grid), num_prefix_tokens=others)
+    return result
 
 
 def load_exactly(module: nn.Module, tensors: Tensors, source: object) -> None:

@@ -1,6 +1,6 @@
 """The one optimiser of a run, built from settings and a task's parameter groups."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -25,6 +25,7 @@ class ParameterGroup:
     weight_decay: float | None = None
     adapt: bool = True  # whether LARS may scale the steps
     clip_set: str = ""
+    only: Container[nn.Parameter] | None = None  # of the module's parameters
 
 
 @dataclass
@@ -58,6 +59,8 @@ class OptimizerSettings:
         for root in [group.module] if isinstance(group.module, nn.Module) else group.module:
             for module in root.modules():
                 for name, parameter in module.named_parameters(recurse=False):
+                    if group.only is not None and parameter not in group.only:
+                        continue
                     if parameter.requires_grad or getattr(parameter, "is_unused", False):
                         plain_bias = "bias" in name and "norm" not in type(module).__name__.lower()
                         exempt = not (self.decay_biases if plain_bias else self.decay_norms)

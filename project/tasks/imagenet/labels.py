@@ -5,50 +5,85 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 from unicodedata import normalize
 
 from project.data.folders import split_names
-from project.data.formats.tables import column_key, read_table, read_text
+from project.data.formats.tables import OTHER, MissingColumns, column_key, read_table, read_text
 from project.errors import UserError, format_list
+from project.tasks.imagenet.tags import joined
 
 log = logging.getLogger(__name__)
 
-_COLUMNS = {
-    "path": ("path", "file", "filename", "filepath", "image", "image_path", "image_name", "img"),
-    "label": ("label", "class", "wnid", "class_name", "category", "target"),
-    "split": ("split", "subset"),
-}
+_PATHS = ("path", "file", "filename", "filepath", "image", "image_path", "image_name", "img", "image_id", "id")
+_LABELS = ("label", "class", "wnid", "class_name", "category", "target", "labels", "tags")
 _WHOLE_NUMBER = re.compile(r"(\d+)(?:[.,]00?)?")
 _DEVKIT = "ILSVRC2012_validation_ground_truth.txt"
+TINY_IMAGENET_TABLE = "val_annotations.txt"
 
 
-def table_labels(file: Path) -> dict[str, dict[str, str]]:
+class TableForm(NamedTuple):
+    """The `data.*` keys of these names."""
+
+    path_column: str | None = None
+    label_column: str | None = None
+    multi_label: bool | None = None
+
+
+def table_labels(file: Path, form: TableForm) -> dict[str, dict[str, str]]:
     """{split: {path: label}}, by the split column or the folders `train/` and `val/`. Otherwise the split is ''."""
     splits: dict[str, dict[str, str]] = {}
     earlier: dict[str, tuple[int, str, str]] = {}
     spellings: dict[str, str] = {}
-    rows = read_table(file, _COLUMNS, optional=["split"])
+    rows = _rows(file, form)
     # A spreadsheet's 3.0 is class 3, but 1,000 is a thousand, and beside 1.1 a 1.0 is a name.
     numbered = all(_WHOLE_NUMBER.fullmatch(row["label"]) for _, row in rows)
     for line, row in rows:
-        if empty := [column for column, cell in row.items() if not cell]:
+        if empty := [
+            column for column, cell in row.items() if not cell and not (form.multi_label and column == "label")
+        ]:
             raise UserError(f"{file}, line {line}: the {empty[0]} is empty. Fill it in, or remove the row.")
-        path, split = (
-            normalize("NFC", PurePosixPath(row["path"].replace("\\", "/")).as_posix()),
-            column_key(row.get("split", "")),
-        )
+        path = normalize("NFC", PurePosixPath(row["path"].replace("\\", "/")).as_posix())
+        split = column_key(row.get("split", ""))
         label = _WHOLE_NUMBER.sub(r"\1", row["label"]) if numbered else normalize("NFC", row["label"])
         if (other := spellings.setdefault(label.casefold(), label)) != label:
             raise UserError(f"{file}, line {line}: {label} differs from the label {other} only in case. Use one form.")
-        if earlier.setdefault(path, (line, label, split))[1:] != (label, split):
-            raise UserError(f"{file}, line {line}: {path} has another label or split on line {earlier[path][0]}.")
-        splits.setdefault(split, {})[path] = label
+        first_line, first_label, first_split = earlier.setdefault(path, (line, label, split))
+        if first_split != split or (first_label != label and not form.multi_label):
+            hint = " If an image may have several labels, set data.multi_label=true." * (first_split == split)
+            raise UserError(f"{file}, line {line}: {path} has another label or split on line {first_line}.{hint}")
+        known = splits.setdefault(split, {})
+        known[path] = joined({known.get(path, label), label})
     if unusual := splits.keys() - {"", *split_names("train"), *split_names("val"), "test"}:
         log.info("%s also has these splits, which data.split can choose: %s", file, format_list(sorted(unusual)))
     folders = {path: path.partition("/")[0].lower() for path in splits.get("", ())}
     if "train" in (names := set(folders.values())) and names <= {"train", *split_names("val"), "test"}:
         return {name: {path: splits[""][path] for path in folders if folders[path] == name} for name in names}
     return splits
+
+
+def _rows(file: Path, form: TableForm) -> list[tuple[int, dict[str, str]]]:
+    """Without a label column, the labels are in the one other column, or each class has a column of 0 and 1."""
+    if file.name == TINY_IMAGENET_TABLE:
+        lines = enumerate(map(str.split, read_text(file).splitlines()), 1)
+        return [(line, {"path": cells[0], "label": "".join(cells[1:2])}) for line, cells in lines if cells]
+    columns = {"path": [form.path_column] if form.path_column else _PATHS, "split": ("split", "subset")}
+    try:
+        return read_table(file, columns | {"label": [form.label_column] if form.label_column else _LABELS}, ["split"])
+    except MissingColumns as error:
+        missing = UserError(f"{error} To name other columns, set data.path_column and data.label_column.")
+    try:
+        rows = [] if form.label_column else read_table(file, columns, ["split"], others=True)
+    except MissingColumns:
+        raise missing from None
+    others = [column for _, row in rows[:1] for column in row if column.startswith(OTHER)]
+    flags = {row[column] for _, row in rows for column in others}
+    if not others or (len(others) > 1 and not flags <= {"0", "1", "0.0", "1.0"}):
+        raise missing
+    for _, row in rows:
+        cells = {column.removeprefix(OTHER): row.pop(column) for column in others}
+        row["label"] = "".join(cells.values()) if len(cells) == 1 else joined(n for n in cells if float(cells[n]))
+    return rows
 
 
 def official_labels(folder: Path, names: Iterable[str]) -> list[str] | None:

@@ -2,7 +2,7 @@
 
 import torch
 from torchmetrics.classification import MulticlassStatScores
-from torchmetrics.functional.classification import multiclass_confusion_matrix
+from torchmetrics.functional.classification import binary_auroc, multiclass_confusion_matrix
 
 
 class Accuracy(MulticlassStatScores):
@@ -25,6 +25,19 @@ def per_class(predicted: torch.Tensor, labels: torch.Tensor, classes: int) -> tu
     """
     counts = labels.bincount(minlength=classes)
     return counts, labels[predicted == labels].bincount(minlength=classes).double() / counts
+
+
+def macro_f1(predicted: torch.Tensor, labels: torch.Tensor, classes: int) -> float:
+    """The mean over the classes that are true or predicted somewhere."""
+    hits = labels[predicted == labels].bincount(minlength=classes).double()
+    return (2 * hits / (labels.bincount(minlength=classes) + predicted.bincount(minlength=classes))).nanmean().item()
+
+
+def macro_auc(probabilities: torch.Tensor, hot: torch.Tensor) -> dict[str, float]:
+    """The mean area under the ROC curve of each class against the rest, unless no class has both sides."""
+    columns = zip(probabilities.T, hot.T.long(), strict=True)
+    areas = [binary_auroc(p, y, validate_args=False).item() for p, y in columns if y.any() and not y.all()]
+    return {"auc": sum(areas) / len(areas)} if areas else {}
 
 
 def confusion(predicted: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -2,23 +2,34 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any, Self
 
 import torch
 from timm.utils import ModelEmaV3
 from torch import nn
 
+from project.data.windows import Size
 from project.engine.backbones import BackboneSpec, Normalise, PooledBackbone, create_backbone, published_settings
+from project.engine.checkpoint.migrations import ENTRY
+from project.engine.optim.layers import FineTuning
 from project.errors import UserError
 from project.tasks.imagenet.classic_networks import CLASSIC
-from project.tasks.imagenet.wordnet import published_ids
+from project.tasks.imagenet.wordnet import imagenet_ids, published_ids
 
 
 class Classifier(nn.Module):
     """Maps images (N, 3, H, W), uint8 or in 0..1, to logits (N, classes). In evaluation the average answers."""
 
-    def __init__(self, normalise: Normalise, backbone: Any, frozen: bool, averaged: bool, mirrored: bool) -> None:
+    class_weights: torch.Tensor | None
+
+    def __init__(
+        self, normalise: Normalise, backbone: Any, tuning: FineTuning, frozen: bool, averaged: bool, mirrored: bool
+    ) -> None:
         super().__init__()
+        self.tuning = tuning
+        self.register_buffer("class_weights", None, persistent=False)
+        tuning.freeze(backbone, head_layers(backbone).values())
         self.normalise, self.backbone, self.frozen, self.mirrored = normalise, backbone, frozen, mirrored
         if frozen:
             backbone.requires_grad_(False)
@@ -36,6 +47,7 @@ class Classifier(nn.Module):
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         self.backbone.train(mode and not self.frozen)
+        self.tuning.set_norm_modes(self.backbone)
         return self
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
@@ -44,6 +56,15 @@ class Classifier(nn.Module):
             return self.backbone(images).float()
         logits = self.final(images).float()
         return (logits + self.final(images.flip(-1)).float()) / 2 if self.mirrored else logits
+
+    def head_inputs(self, backbone: Any, images: torch.Tensor) -> list[torch.Tensor]:
+        """The features (N, D) that each of `backbone`'s last layers takes."""
+        inputs: list[torch.Tensor] = []
+        with ExitStack() as hooks:
+            for layer in head_layers(backbone).values():
+                hooks.enter_context(layer.register_forward_pre_hook(lambda _, given: inputs.append(given[0])))
+            backbone(self.normalise(images))
+        return [features.mean((2, 3)) if features.ndim == 4 else features for features in inputs]
 
     def update_average(self, decay: float) -> None:
         self._ema[0].decay = decay
@@ -65,7 +86,7 @@ def _fit_average(net: Classifier, state: dict[str, torch.Tensor], prefix: str, *
 class UserClassifier(PooledBackbone):
     """The user's module, followed by a new layer unless it has one output for each class."""
 
-    def __init__(self, model: nn.Module, size: int, classes: int) -> None:
+    def __init__(self, model: nn.Module, size: Size, classes: int) -> None:
         super().__init__(model, size)
         self.head = nn.Identity() if self.num_features == classes else nn.Linear(self.num_features, classes)
 
@@ -76,7 +97,7 @@ class UserClassifier(PooledBackbone):
         return self.head(super().forward(images))
 
 
-def create_classifier(spec: BackboneSpec, classes: list[str], size: int, resizes: bool, pretrained: bool) -> nn.Module:
+def create_classifier(spec: BackboneSpec, classes: list[str], size: Size, resizes: bool, pretrained: bool) -> nn.Module:
     """A backbone with an output for each of `classes`. If it `resizes`, it is also run at other sizes than `size`."""
     name, arguments = spec.backbone, dict(spec.backbone_args or {})
     if not isinstance(name, str) or name in CLASSIC:
@@ -97,11 +118,21 @@ def create_classifier(spec: BackboneSpec, classes: list[str], size: int, resizes
     return backbone
 
 
-def head_layers(backbone: Any) -> dict[str, nn.Module]:
+def head_layers(backbone: Any) -> dict[str, Any]:
     """The layers with a row per class, by name. A distilled network has two."""
     head = backbone.get_classifier()
     layers = head if isinstance(head, tuple | list) else [head]
     return {name: module for name, module in backbone.named_modules() if any(module is layer for layer in layers)}
+
+
+def head_classes(source: dict[str, Any]) -> list[str]:
+    """The classes of a timm file's head: those that it names, or ImageNet's if it has a thousand."""
+    if source[ENTRY]["task"] != "timm":
+        return []
+    last = [
+        tensor for name, tensor in source["state_dict"].items() if re.search(r"(head|fc|classifier)\.weight$", name)
+    ]
+    return source[ENTRY]["facts"].get("classes") or (imagenet_ids() if last and len(last[-1]) == 1000 else [])
 
 
 def with_head_for(
@@ -114,7 +145,7 @@ def with_head_for(
     for key, fresh in backbone.state_dict().items():
         if key.startswith(heads) and fresh.shape[:1] == (len(classes),):
             result[key] = fresh.clone()
-            if rows and key in tensors and fresh.shape[1:] == tensors[key].shape[1:]:
+            if rows and key in tensors and tensors[key].shape == (len(known), *fresh.shape[1:]):
                 result[key][rows] = tensors[key][[known_rows[classes[row]] for row in rows]]
     return result
 

@@ -1,6 +1,8 @@
 """What an evaluation leaves for people: tables per class and per image, and a picture."""
 
+from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +12,8 @@ from project.data.formats.tables import write_table
 from project.engine.datamodule import DataModule
 from project.engine.scoring import Rows
 from project.tasks.imagenet.metrics import confusion, per_class
-from project.tasks.imagenet.predict import predictions, write_predictions
+from project.tasks.imagenet.multi_label import average_precisions, f1_scores
+from project.tasks.imagenet.predict import predictions, thresholds, write_predictions
 from project.tasks.imagenet.wordnet import readable
 
 _MAX_CONFUSION_CLASSES = 2000  # classes in confusion.csv, which grows with their square
@@ -32,21 +35,38 @@ def write_reports(rows: Rows, data: DataModule, classes: list[str], folder: Path
     write_predictions(folder / "predictions.csv", [entry | truth for entry, truth in zip(found, truths, strict=True)])
 
 
+def write_multi_label_reports(rows: Rows, data: DataModule, facts: dict[str, Any], folder: Path) -> None:
+    classes, labels = facts["classes"], rows["label"]
+    columns = labels.sum(0), average_precisions(rows["probabilities"], labels), f1_scores(rows["present"], labels)
+    lines = zip(
+        classes, map(readable, classes), *(part.tolist() for part in (*columns, thresholds(facts))), strict=True
+    )
+    header = ["label", "name", "images", "average_precision", "f1", "threshold"]
+    write_table(folder / "per_class.csv", header, (line for line in lines if line[2]))
+    paths = map(data.validation.path, rows["index"].tolist())
+    found = predictions(paths, rows["ranked"], rows["probability"], classes, rows["present"])
+    truths = ({"truth": list(compress(classes, flags))} for flags in labels.tolist())
+    write_predictions(folder / "predictions.csv", [entry | truth for entry, truth in zip(found, truths, strict=True)])
+
+
 def panel(rows: Rows, data: DataModule, classes: list[str]) -> np.ndarray:
     """The confusion among the classes with most errors, and the images with the highest loss."""
     ranked, labels = rows["ranked"], rows["label"]
     worst = rows["loss"].argsort(descending=True)[:12]
     images = pictures.from_tensor(data.fetch(data.validation, rows["index"][worst].numpy())["image"])
-    tiles = [
-        pictures.captioned(
-            pictures.fitted(image),
-            f"is {readable(classes[labels[index]])}",
-            f"{rows['probability'][index, 0]:.0%} {readable(classes[ranked[index, 0]])}",
-        )
-        for image, index in zip(images, worst.tolist(), strict=True)
-    ]
+
+    def captions(index: int) -> tuple[str, str]:
+        if labels.ndim == 2:
+            truth, taken = (", ".join(compress(classes, flags[index].tolist())) for flags in (labels, rows["present"]))
+            return f"is {truth}", f"found {taken}"
+        taken = f"{rows['probability'][index, 0]:.0%} {readable(classes[ranked[index, 0]])}"
+        return f"is {readable(classes[labels[index]])}", taken
+
+    shown = zip(images, worst.tolist(), strict=True)
+    tiles = [pictures.captioned(pictures.fitted(image), *captions(index)) for image, index in shown]
     errors = pictures.grid([tiles[start : start + 4] for start in range(0, len(tiles), 4)])
-    return pictures.grid([[_matrix(ranked, labels, classes), pictures.captioned(errors, "The highest losses")]])
+    errors = pictures.captioned(errors, "The highest losses")
+    return errors if labels.ndim == 2 else pictures.grid([[_matrix(ranked, labels, classes), errors]])
 
 
 def _matrix(ranked: torch.Tensor, labels: torch.Tensor, classes: list[str]) -> np.ndarray:

@@ -1,16 +1,19 @@
 """The samples of classification: one augmented or central view of each image, and its label."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 
 from project.data import seeding, windows
+from project.data.framing import Framing
 from project.data.samples import Batch, Request, Samples
 from project.data.transforms import policy
 from project.data.transforms.crops import Crops
 from project.data.transforms.kernels import compiled
 from project.data.transforms.pipelines import Pipeline
+from project.data.windows import Size, sides
 from project.tasks.imagenet import mixing
 
 _SIZE_STEP = 32
@@ -18,13 +21,12 @@ _SIZE_STEP = 32
 
 @dataclass
 class Views(Samples):
-    """Batches have `image` (N, 3, S, S), the centre of each image once its short side is `resize`, and `label` (N,)."""
+    """Batches have `image` (N, 3, H, W), and `label`: a class (N,), or for multi-label data booleans (N, classes)."""
 
     crops: Crops
     rows: np.ndarray
     labels: np.ndarray
-    size: int
-    resize: int
+    framing: Framing
 
     @property
     def threaded(self) -> bool:
@@ -38,9 +40,9 @@ class Views(Samples):
 
     def load(self, request: Request) -> Batch:
         rows = self.rows[request.indices]
-        chosen = windows.centre_windows(*self.crops.pack.sizes(rows), self.size, self.resize)
+        chosen = self.framing.plain_windows(*self.crops.pack.sizes(rows))
         label = torch.from_numpy(self.labels[request.indices])
-        return {"crops": self.crops.load(rows, chosen, self.size, request), "label": label}
+        return {"crops": self.crops.load(rows, chosen, self.framing.size, request), "label": label}
 
     def finish(self, batch: Batch, request: Request) -> Batch:
         return {"image": Crops.finish(batch["crops"], request), "label": batch["label"]}
@@ -61,6 +63,7 @@ class Augmentation:
     cutmix: float
     start_size: int | None
     grow_epochs: tuple[int, int]
+    balanced: bool
     pipeline: Pipeline | None
 
 
@@ -74,26 +77,39 @@ class TrainingViews(Views):
     def threaded(self) -> bool:
         return self.augmentation.pipeline is None
 
-    def size_at(self, epoch: int) -> int:
+    @cached_property
+    def _cumulative_chances(self) -> np.ndarray:
+        """For balanced sampling. A multi-label image counts for its rarest class."""
+        if self.labels.ndim == 1:
+            chances = 1 / np.bincount(self.labels)[self.labels]
+        else:
+            chances = np.maximum((self.labels / np.maximum(self.labels.sum(0), 1)).max(1), 1 / len(self))
+        return chances.cumsum() / chances.sum()
+
+    def size_at(self, epoch: int) -> Size:
         start, (first, last) = self.augmentation.start_size, self.augmentation.grow_epochs
         if not start or epoch >= last:
-            return self.size
-        grown = (self.size - start) * max(0, epoch - first) / max(1, last - first)
-        return min(self.size, start + _SIZE_STEP * round(grown / _SIZE_STEP))
+            return self.framing.size
+        size, _ = sides(self.framing.size)
+        grown = (size - start) * max(0, epoch - first) / max(1, last - first)
+        return min(size, start + _SIZE_STEP * round(grown / _SIZE_STEP))
 
     def load(self, request: Request) -> Batch:
-        settings, size, rows = self.augmentation, self.size_at(request.epoch), self.rows[request.indices]
+        settings, size, indices = self.augmentation, self.size_at(request.epoch), request.indices
+        if settings.balanced:
+            indices = self._cumulative_chances[:-1].searchsorted(request.uniform("balance", 1)[:, 0], "right")
+        rows, framing = self.rows[indices], replace(self.framing, size=size)
         rng = seeding.generator(request.seed, request.epoch, request.batch, "mix")
         erased = mixing.erasing_boxes(request.uniform("erasing", mixing.ERASING_DRAWS), size, settings.erasing)
         batch = {
-            "label": torch.from_numpy(self.labels[request.indices]),
+            "label": torch.from_numpy(self.labels[indices]),
             "erased": torch.from_numpy(erased).float(),
             "mix": torch.from_numpy(mixing.draw_mix(rng, size, settings.mixup, settings.cutmix)).float(),
         }
         if settings.pipeline:
-            views = torch.from_numpy(settings.pipeline.views(self.crops.pack, rows, size, request))
+            views = torch.from_numpy(settings.pipeline.views(self.crops.pack, rows, framing, request))
             return batch | {"crops": {"views": views}, "policy": []}
-        return batch | self._crops(rows, size, request) | {"policy": self._policy(size, request)}
+        return batch | self._crops(rows, framing, request) | {"policy": self._policy(size, request)}
 
     def finish(self, batch: Batch, request: Request) -> Batch:
         settings, images = self.augmentation, Crops.finish(batch["crops"], request)
@@ -105,23 +121,23 @@ class TrainingViews(Views):
             images = compiled(mixing.erase_and_mix, request.compiled)(images, batch["erased"], batch["mix"])
         return {"image": images, "label": batch["label"], "own_share": batch["mix"][mixing.OWN_SHARE].clone()}
 
-    def _crops(self, rows: np.ndarray, size: int, request: Request) -> Batch:
+    def _crops(self, rows: np.ndarray, framing: Framing, request: Request) -> Batch:
         settings, sizes, batch = self.augmentation, self.crops.pack.sizes(rows), {}
         draws = request.uniform("crop", windows.RANDOM_DRAWS)
         if settings.shift is None:
-            chosen = windows.random_windows(*sizes, size, draws, settings.min_area, settings.flip)
+            chosen = framing.random_windows(*sizes, draws, settings.min_area, settings.flip)
         else:
-            chosen = windows.centre_windows(*sizes, size)
+            chosen = framing.plain_windows(*sizes)
             chosen[:, windows.FLIP] = draws[:, 2] < settings.flip
             batch["shift"] = torch.from_numpy((draws[:, :2] * (2 * settings.shift + 1)).astype(int) - settings.shift)
-        return batch | {"crops": self.crops.load(rows, chosen, size, request)}
+        return batch | {"crops": self.crops.load(rows, chosen, framing.size, request)}
 
-    def _policy(self, size: int, request: Request) -> list[list[torch.Tensor]]:
+    def _policy(self, size: Size, request: Request) -> list[list[torch.Tensor]]:
         settings = self.augmentation
         if settings.policy is None:
             return []
         steps, level = (1, None) if settings.policy == "trivial" else (settings.policy_steps, settings.policy_level)
-        strengths = policy.Strengths.of(settings.policy, size)
+        strengths = policy.Strengths.of(settings.policy, min(sides(size)))
         drawn = (
             policy.draw(request.uniform(f"policy {step}", policy.DRAWS), strengths, level) for step in range(steps)
         )

@@ -1,7 +1,7 @@
-"""SimCLR (Chen et al., 2020): image embeddings learned without labels."""
+"""Image embeddings learned without labels: by SimCLR, BYOL, DINO or distillation."""
 
+from project.engine.embeddings import Embeddings
 from project.tasks.simclr.data import SimCLRData
 from project.tasks.simclr.module import SimCLR
-from project.tasks.simclr.predict import Embeddings
 
 __all__ = ["Embeddings", "SimCLR", "SimCLRData"]

@@ -10,18 +10,19 @@ import numpy as np
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from project.data.folders import folder_classes, relabel, split_folder
-from project.data.scan import IMAGE_ENDINGS, VIDEO_ENDINGS, no_files, scan, scan_images
+from project.data.scan import IMAGE_ENDINGS, VIDEO_ENDINGS, Listing, is_video, no_files, scan, scan_images
 from project.data.scenes import pattern_classes
 from project.data.seeding import hold_out
 from project.data.splits import Identities, by_position, label_codes
 from project.data.store.pack import Pack
 from project.data.transforms.crops import Crops
 from project.data.transforms.pipelines import Pipeline
+from project.data.windows import Interpolation
 from project.engine.arguments import Fraction
 from project.engine.datamodule import DataModule
 from project.errors import UserError
-from project.tasks.simclr.recordings import frame_pairs, frame_source, is_video, looks_like_recordings, recording_of
-from project.tasks.simclr.samples import Augmentation, Views
+from project.tasks.simclr.recordings import frame_pairs, frame_source, looks_like_recordings, photos_of, recording_of
+from project.tasks.simclr.samples import GREY_CHANCE, Augmentation, ViewCounts, Views
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class Part(NamedTuple):
     rows: np.ndarray
     recordings: bool
     labelled: bool
+    mixed: bool = False  # each photo and each video is a recording
 
     def only(self, kept: np.ndarray) -> "Part":
         return self._replace(rows=self.rows[kept])
@@ -54,7 +56,7 @@ class Part(NamedTuple):
     def recording_numbers(self) -> tuple[np.ndarray, np.ndarray]:
         """The recordings' names, and each row's index among them."""
         clips, codes = self.pack.groups()
-        names, indices = np.unique(list(map(recording_of, clips)), return_inverse=True)
+        names, indices = np.unique(clips if self.mixed else list(map(recording_of, clips)), return_inverse=True)
         return names, indices[codes[self.rows]]
 
     def positional_hold_out(self, settings: dict[str, Any]) -> np.ndarray | None:
@@ -73,12 +75,14 @@ class Part(NamedTuple):
 class SimCLRData(DataModule):
     """A folder of images, class folders or recordings, with or without `train/` and `val/`.
 
-    layout: what the folder holds. `auto` takes subfolders for classes only inside `train/`.
+    layout: what the folder holds. `mixed` is photos and videos.
+        `auto` takes subfolders for classes only in `train/`.
     val_fraction: by default a quarter of the recordings, or a tenth of the images.
     frame_interval: seconds between the frames that are used; 0 uses all.
     sec_interval: if set, a positive pair is two frames this many seconds apart.
     fps: the rate of frames that come as image files.
-    min_area, jitter, blur: the smallest crop's share of the image, the colour jitter's strength, the blur's chance.
+    min_area, jitter: the smallest crop's share of the image, and the colour jitter's strength.
+    blur, grey: their chances.
     frame: a (height, width) that images count as stretched to before cropping.
     pack_size: shrink images to this short side, once, in the pack.
     gpu_share: the share of JPEGs that a GPU decodes.
@@ -86,7 +90,7 @@ class SimCLRData(DataModule):
 
     sample_keys = ("image", "label")
 
-    layout: Literal["auto", "images", "classes", "recordings"] = "auto"
+    layout: Literal["auto", "images", "classes", "recordings", "mixed"] = "auto"
     val_fraction: Fraction | None = None  # type: ignore[assignment]
     frame_interval: NonNegativeFloat = 0.5
     sec_interval: PositiveFloat | None = None
@@ -94,7 +98,9 @@ class SimCLRData(DataModule):
     min_area: Fraction = 0.08
     jitter: NonNegativeFloat = 1.0
     blur: Fraction = 0.5
+    grey: Fraction = GREY_CHANCE
     frame: tuple[PositiveInt, PositiveInt] | None = None
+    interpolation: Interpolation = "bilinear"
     pack_size: PositiveInt | None = None
     gpu_share: Fraction = 0.7
 
@@ -110,7 +116,7 @@ class SimCLRData(DataModule):
         whole = parts["train"]() if "train" in parts and "val" not in parts else None
         fraction = self.val_fraction
         if fraction is None:
-            fraction = _HELD_OUT_RECORDINGS if whole and whole.recordings else _HELD_OUT_IMAGES
+            fraction = _HELD_OUT_RECORDINGS if whole and whole.recordings and not whole.mixed else _HELD_OUT_IMAGES
         found = {"train": whole} if whole else {}
         if whole and whole.recordings and fraction and len(whole.recording_numbers()[0]) == 1:
             # A lone recording gives up its end, which is the part least like the rest.
@@ -139,13 +145,24 @@ class SimCLRData(DataModule):
                 )
             log.info("%s has no class folders, so only the loss is scored.", scored.pack.root)
             self.classes = []
-        self.bank = replace(self.training, random=False, plain=True) if self.classes and self.training else None
+        self.bank = self.plain_training() if self.classes and self.training else None
+
+    def plain_training(self) -> Views:
+        return replace(self.training, random=False, plain=True)
+
+    def adopt(self, facts: dict[str, Any]) -> None:
+        if self.training:
+            self.training.counts = ViewCounts(*facts.get("views", ()))
 
     def _open(self, folder: Path, labelled: bool) -> Part:
         listing = scan(folder, IMAGE_ENDINGS | VIDEO_ENDINGS)
         if not len(listing):
             raise no_files(listing, "images or videos")
         recordings = self.layout == "recordings" or (self.layout == "auto" and looks_like_recordings(listing))
+        if self._is_mixed(listing, labelled):
+            pack = self.pack(frame_source(listing, self.fps, self.frame_interval, None, mixed=True), self.pack_size)
+            log.info("%s holds photos and videos; %s photos and frames are used.", folder, f"{len(pack):,}")
+            return Part(pack, np.arange(len(pack)), recordings=True, labelled=False, mixed=True)
         if recordings:
             pack = self.pack(frame_source(listing, self.fps, self.frame_interval, self.sec_interval), self.pack_size)
             count = len(set(map(recording_of, pack.groups()[0])))
@@ -155,6 +172,15 @@ class SimCLRData(DataModule):
         else:
             pack = self.pack(scan_images(folder) if any(map(is_video, listing)) else listing, self.pack_size)
         return Part(pack, np.arange(len(pack)), recordings, labelled and not recordings)
+
+    def _is_mixed(self, listing: Listing, labelled: bool) -> bool:
+        if self.layout == "mixed" and self.sec_interval:
+            raise UserError("data.sec_interval pairs frames, and photos have none. Set data.layout=recordings.")
+        if self.layout != "auto" or self.sec_interval or not any(map(is_video, listing)):
+            return self.layout == "mixed"
+        photos = photos_of(listing)
+        in_classes = labelled and all("/" in name for name in photos)
+        return not in_classes and 2 * len(photos) > sum(not is_video(name) for name in listing)
 
     @staticmethod
     def _classes(part: Part) -> list[str]:
@@ -166,7 +192,12 @@ class SimCLRData(DataModule):
         pairs = frame_pairs(pack, part.rows, self.frame_interval, self.sec_interval)
         names, labels = folder_classes(pack)
         pipeline = None if self.augment is None else Pipeline(self.augment)
-        augmentation = Augmentation(self.image_size, self.min_area, self.jitter, self.blur, self.frame, pipeline)
+        augmentation = Augmentation(
+            self.image_size, self.min_area, self.jitter, self.blur, self.frame, pipeline, self.grey
+        )
         return Views(
-            Crops(pack, self.gpu_share), pairs, relabel(labels[pairs[:, 0]], names, self.classes), augmentation
+            Crops(pack, self.gpu_share, self.interpolation),
+            pairs,
+            relabel(labels[pairs[:, 0]], names, self.classes),
+            augmentation,
         )

@@ -1,4 +1,4 @@
-"""SimCLR as a LightningModule."""
+"""Self-supervised learning as a LightningModule."""
 
 import logging
 import math
@@ -9,29 +9,40 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import nn
 
-from project.data import pictures, seeding
+from project.data import seeding
 from project.data.samples import Batch
 from project.data.threads import in_chunks
-from project.engine.arguments import validated
-from project.engine.backbones import BackboneSpec, Normalise, PooledBackbone, create_backbone, feature_width
+from project.data.windows import centre_view
+from project.engine.arguments import Fraction, validated
+from project.engine.backbones import (
+    DEFAULT_PRETRAINED,
+    BackboneSpec,
+    Normalise,
+    feature_width,
+)
 from project.engine.checkpoint.files import read_state
+from project.engine.checkpoint.sources import backbone_settings, input_settings, separate
 from project.engine.checkpoint.weights import load_exactly
-from project.engine.distributed import from_all_ranks, gather_across_ranks
+from project.engine.distributed import from_all_ranks
+from project.engine.embedding_task import EmbeddingTask
+from project.engine.embeddings import Embeddings
 from project.engine.intervals import Interval, share_interval
+from project.engine.optim.layers import FineTuning
 from project.engine.optim.optimizer import ParameterGroup
+from project.engine.recipes import RecipeChoice, Situation
 from project.engine.scoring import Metrics, Rows, Scorer
-from project.engine.task import Facts, Graph, Settings, Task
-from project.engine.user_data import UserBatches, check_images, require_parts
+from project.engine.task import Facts, Graph, Settings
+from project.engine.user_data import UserBatches, check_images
 from project.files import PathLike
-from project.tasks.simclr import user_views
+from project.tasks.simclr import defaults, methods, report, user_views
 from project.tasks.simclr.data import SimCLRData
-from project.tasks.simclr.loss import nt_xent, unit
 from project.tasks.simclr.metrics import KNNAccuracy, Neighbours, held_out_loss, spread
-from project.tasks.simclr.network import Encoder, projection_head
-from project.tasks.simclr.predict import Embeddings, embed
+from project.tasks.simclr.network import Encoder, create_trunk, projection_head
+from project.tasks.simclr.samples import ViewCounts
+from project.tasks.simclr.teacher import Lessons
 
 log = logging.getLogger(__name__)
 
@@ -39,14 +50,22 @@ _COLLAPSED = 0.01  # a spread below this
 _BANK_BATCHES = 16  # searched at once
 
 
-class SimCLR(Task):
-    """backbone, backbone_args: a timm name and arguments for `timm.create_model`; or, from Python, a module.
+class SimCLR(EmbeddingTask):
+    """backbone: a timm name, file or `hf-hub:` name, or a module. By default that of `weights`, or resnet18.
+    backbone_args: arguments for `timm.create_model`.
     small_stem: a 3x3 stem without pooling, for images of about 32 pixels.
+    method: what is learned from. `methods` has the four.
     head_width, projection_width, head_norm: the projection head's two layers, and whether they have batch norm.
+    temperature: that of NT-Xent, of DINO's student, or of distillation.
     gather_negatives: whether the other devices' images are negatives too.
+    momentum: that of BYOL's and DINO's target network at the start; by default it follows the run's length.
+    prototypes, local_views: DINO's outputs, and its small crops of each image.
+    teacher, teacher_size, queue_size: what distillation learns from, its input size, and its features that are kept.
+    cache_teacher: show the teacher each image once, unaugmented, and not each of the student's views.
+    backbone_lr, layer_decay, frozen_share, freeze_norms: see `FineTuning`.
     mean, std: the input normalisation; by default that of the backbone's published weights.
     neighbours: the k of the kNN score.
-    score_untrained: also score the initial network by kNN, as a baseline.
+    score_untrained: also score the initial network by kNN, as a baseline. A start from weights always is.
     """
 
     name = "simclr"
@@ -63,15 +82,27 @@ class SimCLR(Task):
 
     def __init__(
         self,
-        backbone: str | nn.Module = "resnet18",
+        backbone: str | nn.Module | None = None,
         *,
         backbone_args: Settings = None,
         small_stem: bool = False,
+        method: Literal["simclr", "byol", "dino", "distill"] = "simclr",
         head_width: PositiveInt = 2048,
         projection_width: PositiveInt = 128,
         head_norm: bool = True,
         temperature: PositiveFloat = 0.1,
         gather_negatives: bool = True,
+        momentum: Fraction | None = None,
+        prototypes: PositiveInt = 4096,
+        local_views: NonNegativeInt = 4,
+        teacher: str = DEFAULT_PRETRAINED,
+        teacher_size: PositiveInt | None = None,
+        queue_size: PositiveInt = 4096,
+        cache_teacher: bool = False,
+        backbone_lr: NonNegativeFloat | None = None,
+        layer_decay: Fraction = 1.0,
+        frozen_share: Fraction = 0.0,
+        freeze_norms: bool = False,
         mean: tuple[float, float, float] | None = None,
         std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None,
         neighbours: PositiveInt = 200,
@@ -80,11 +111,15 @@ class SimCLR(Task):
         optimizer: Settings = None,
         schedule: Settings = None,
     ) -> None:
+        backbone, weights = separate(backbone, weights)
         super().__init__(weights, optimizer, schedule)
         self.backbone_spec = BackboneSpec(backbone, backbone_args, small_stem)
         self.head_width, self.projection_width, self.head_norm = head_width, projection_width, head_norm
         self.temperature, self.gather_negatives, self.mean, self.std = temperature, gather_negatives, mean, std
         self.neighbours, self.score_untrained = neighbours, score_untrained
+        self.method, self.tuning = method, FineTuning(backbone_lr, layer_decay, frozen_share, freeze_norms)
+        self.counts = ViewCounts(1 if method == "distill" else 2, local_views if method == "dino" else 0)
+        self._lessons = Lessons(teacher, teacher_size, cache_teacher) if method == "distill" else None
         self._labelled = False  # whether the user's own batches have labels
 
     @property
@@ -96,6 +131,18 @@ class SimCLR(Task):
         if not self._scores_knn:
             return "chance_loss"
         return "untrained_knn_top1" if self._knows_untrained else "majority_top1"
+
+    @property
+    def scores_start(self) -> bool:
+        return self.weights is not None and self._scores_knn
+
+    @classmethod
+    def choose_recipe(cls, situation: Situation) -> RecipeChoice:
+        return defaults.choose_recipe(situation)
+
+    @classmethod
+    def suggest_settings(cls, situation: Situation) -> dict[str, Any]:
+        return defaults.suggest_settings(situation)
 
     @property
     def _knows_untrained(self) -> bool:
@@ -116,45 +163,76 @@ class SimCLR(Task):
         return SimCLRData.batch_size if self.data is None else self.data.batch_size
 
     def derive(self, data: SimCLRData, inherited: Facts | None) -> Facts:
-        facts = {name: getattr(data, name) for name in ("classes", "image_size", "frame", "exif", "frame_interval")}
-        return facts | self._kept_facts()
+        names = "classes", "image_size", "frame", "exif", "frame_interval", "interpolation"
+        return self._completed({name: getattr(data, name) for name in names})
 
     def derive_from_batches(self, batches: UserBatches, inherited: Facts | None) -> Facts:
-        self._labelled = _has_labels(batches.first)
-        images = _given_views(batches.first)[0]
-        check_images(images, normalised=self.mean is not None and len(_given_views(batches.first)) == 2)
+        self._labelled = user_views.has_labels(batches.first)
+        images = user_views.given_views(batches.first)[0]
+        check_images(images, normalised=self.mean is not None and len(user_views.given_views(batches.first)) == 2)
         classes = list(map(str, batches.dataset_attribute("classes") or ())) if self._labelled else []
         facts = {"classes": classes, "image_size": min(images.shape[2:]), "frame": None, "exif": True}
-        return facts | {"frame_interval": SimCLRData.frame_interval} | self._kept_facts()
+        return self._completed(facts | {"frame_interval": SimCLRData.frame_interval})
 
-    def _kept_facts(self) -> Facts:
+    def _completed(self, facts: Facts) -> Facts:
         """A network that is built keeps its probe, and so that probe's classes."""
-        return {"classes": self.facts["classes"]} if hasattr(self, "net") else {}
+        facts["views"] = tuple(self.counts)
+        if hasattr(self, "net"):
+            return facts | {
+                key: self.facts[key] for key in ("classes", "network", "teacher_width") if key in self.facts
+            }
+        if self._lessons:
+            facts["teacher_width"] = self._lessons.teacher(facts["image_size"]).width
+        return facts | {"network": backbone_settings(self.backbone_spec, self.read_weights())}
 
     def convert_batch(self, batch: Batch) -> Batch:
-        given, self._labelled = _given_views(batch), _has_labels(batch)
+        given, self._labelled = user_views.given_views(batch), user_views.has_labels(batch)
         images = given[0]
         if len(given) == 2:
             views = torch.cat(given)
         elif self.training:
-            views = user_views.random_views(images, torch.rand(2 * len(images), user_views.DRAWS).double().numpy())
+            views = user_views.fresh_views(images, self.counts.full)
         else:  # each image's content picks its views, so that scores repeat on any number of devices
             keys = np.array([zlib.crc32(image.numpy().tobytes()) for image in images.float().cpu()])
             draws = [seeding.uniform(view, keys, user_views.DRAWS) for view in (0, 1)]
             views = user_views.random_views(images, np.concatenate(draws))
         labels = torch.as_tensor(batch["label"]).long() if self._labelled else torch.full((len(images),), -1)
-        return {"image": images, "views": views, "label": labels}
+        converted = {"image": images, "views": views, "label": labels}
+        if self.training and self.counts.local:
+            converted["local_views"] = user_views.fresh_views(images, self.counts.local, local=True)
+        return converted
 
     def build(self, pretrained: bool) -> Encoder:
-        (name, arguments, small_stem), size = self.backbone_spec, self.facts["image_size"]
-        if isinstance(name, nn.Module):
-            backbone = PooledBackbone(name, size)
-        else:
-            backbone = create_backbone(
-                str(name), pretrained, size, bool(small_stem), **{"num_classes": 0} | (arguments or {})
-            )
-        head = projection_head(feature_width(backbone), self.head_width, self.projection_width, self.head_norm)
-        return Encoder(Normalise.of(backbone, self.mean, self.std), backbone, head, len(self.facts["classes"]))
+        given, stored = self.backbone_spec, self.facts.get("network")
+        spec = given if given.backbone is not None or not stored else BackboneSpec(**stored)
+        spec = spec._replace(
+            backbone=spec.backbone or "resnet18", backbone_args=given.backbone_args or spec.backbone_args
+        )
+        backbone = create_trunk(spec, self.facts["image_size"], pretrained, any_size=bool(self.counts.local))
+        width = self.facts.get("teacher_width", self.projection_width)
+        head = projection_head(feature_width(backbone), self.head_width, width, self.head_norm)
+        normalise = Normalise.of(backbone, self.mean, self.std)
+        return Encoder(
+            normalise, backbone, head, self._method(backbone, head, width), self.tuning, len(self.facts["classes"])
+        )
+
+    def _method(self, backbone: nn.Module, head: nn.Module, width: int) -> methods.Method:
+        settings = self.settings
+        if self.method == "byol":
+            return methods.BYOL(backbone, head, settings.momentum, self.head_width, width)
+        if self.method == "dino":
+            return methods.DINO(backbone, head, settings.momentum, width, settings.prototypes, self.temperature)
+        if self.method == "distill":
+            return methods.Distillation(width, settings.queue_size, self.temperature)
+        return methods.Contrast(self.temperature, self.gather_negatives)
+
+    def start_from(self, source: dict[str, Any], same_task: bool) -> None:
+        """Of a run with another method, only the backbone is taken."""
+        same_method = same_task and source.get("hyper_parameters", self.hparams).get("method", "simclr") == self.method
+        has_head = any(name.startswith("net.head.") for name in source["state_dict"])  # an export has none
+        super().start_from(source, same_method and has_head)
+        if not (same_method and has_head):
+            self.net.method.follow(self.net, None)
 
     def network_suits(self, facts: Facts) -> bool:
         fixed_size = getattr(self.net.backbone, "pretrained_cfg", {}).get("fixed_input_size")
@@ -164,30 +242,48 @@ class SimCLR(Task):
         return self.net(images)
 
     def parameter_groups(self) -> list[ParameterGroup]:
-        groups = [ParameterGroup([self.net.backbone, self.net.head])]
+        groups = self.tuning.groups([self.net.backbone, self.net.head, self.net.method], self.net.backbone, (), self.lr)
         if self.net.probe:
             lr = 0.1 * self._global_batch / 256 if self.optimizer_settings.name in ("sgd", "lars") else 0.01
             groups.append(ParameterGroup(self.net.probe, lr, weight_decay=0.0, adapt=False, clip_set="probe"))
         return groups
 
     def losses(self, batch: Batch) -> dict[str, torch.Tensor]:
-        gather = self.trainer.world_size > 1 and self.gather_negatives
-        return self.fast(self._losses)(batch["views"], batch["label"], self.global_rank if gather else None)
+        inputs: Batch = {name: batch[name] for name in ("views", "local_views") if name in batch}
+        if self._lessons:
+            inputs["targets"] = self._lessons.targets(batch, self.fast)
+        return self.fast(self._losses)(inputs, batch["label"], methods.Ranks(self.global_rank, self.trainer.world_size))
 
-    def _losses(self, views: torch.Tensor, labels: torch.Tensor, rank: int | None) -> dict[str, torch.Tensor]:
-        """With a `rank`, the other ranks' views are negatives too."""
-        features, probe = self.net(views), None
+    def _losses(
+        self, inputs: dict[str, torch.Tensor], labels: torch.Tensor, ranks: methods.Ranks
+    ) -> dict[str, torch.Tensor]:
+        features, probe = self.net(inputs["views"]), None
         if self.net.probe:
             logits = self.net.probe(features.detach()).float()
             # On data with other classes or none the probe is not trained, but DDP still waits for its gradient.
-            probe = F.cross_entropy(logits, labels.repeat(2)) if self._trains_probe else 0 * logits.sum()
-        local = unit(self.net.head(features))
-        gathered, start = (local, 0) if rank is None else (gather_across_ranks(local), rank * len(local))
-        loss = nt_xent(local, gathered, start, self.temperature)
-        return {"loss": loss} if probe is None else {"loss": loss + probe, "nt_xent": loss, "probe": probe}
+            probe = (
+                F.cross_entropy(logits, labels.repeat(len(logits) // len(labels)))
+                if self._trains_probe
+                else 0 * logits.sum()
+            )
+        loss = self.net.method.loss(self.net, features, inputs, ranks)
+        name = "nt_xent" if self.method == "simclr" else self.method
+        return {"loss": loss} if probe is None else {"loss": loss + probe, name: loss, "probe": probe}
+
+    def after_step(self) -> None:
+        self.net.method.follow(self.net, self.global_step, self.total_steps)
 
     def on_train_start(self) -> None:
-        if self.score_untrained and self.data and self.data.bank and self.data.validation and not self.global_step:
+        if self._lessons:
+            self._lessons.start(self.data, self.facts["image_size"], self.device)
+        if (
+            self.score_untrained
+            and self.data
+            and self.data.bank
+            and self.data.validation
+            and not self.global_step
+            and not self._knows_untrained
+        ):
             knn = Scorer(lambda: {"knn": KNNAccuracy(self.neighbours, self._search_bank)}, self.device)
             with self.predicting():
                 for batch in self.batches_of(self.data.validation):
@@ -203,7 +299,7 @@ class SimCLR(Task):
             "projections": torch.stack(projections.chunk(2), 1),
             "label": batch["label"],
         }
-        if self.net.probe and self._trains_probe:
+        if self.net.probe and self._trains_probe and self.net.probe.weight.any():  # it starts at zero
             rows["probed"] = self.net.probe(features).argmax(1)
         return rows | {"preds": rows["features"], "target": batch["label"]}
 
@@ -220,6 +316,8 @@ class SimCLR(Task):
             scores["chance_loss"] = held_out_loss(same, self._global_batch, self.temperature)
         else:
             scores["majority_top1"] = int(rows["label"].unique(return_counts=True)[1].max()) / len(rows["label"])
+            if self.trainer.state.fn == "fit" and not self.global_step:
+                self.facts["untrained_knn"] = float(self.metric_results["knn_top1"])
             if self._knows_untrained:
                 scores["untrained_knn_top1"] = self.facts["untrained_knn"]
         if "probed" in rows:
@@ -255,22 +353,11 @@ class SimCLR(Task):
             return self.net(batch["image"])[:count], batch["label"][:count]
 
     def panel(self, rows: Rows) -> np.ndarray:
-        """A row per image: itself, its two views, and its nearest neighbours in the split."""
-        features = unit(rows["features"])
-        chosen = torch.linspace(0, len(features) - 1, min(6, len(features))).long()
-        nearest = (features[chosen] @ features.T).scatter(1, chosen[:, None], 2).topk(min(6, len(features))).indices
-        lines = []
-        for members in nearest:
-            batch = self.data.fetch(self.data.validation, rows["index"][members].numpy())
-            images, views = pictures.from_tensor(batch["image"]), pictures.from_tensor(batch["views"][:: len(members)])
-            names = ["image", "view 1", "view 2", *(f"neighbour {number}" for number in range(1, len(images)))]
-            line = zip([images[0], *views, *images[1:]], names, strict=True)
-            lines.append([pictures.captioned(pictures.fitted(image), name) for image, name in line])
-        return pictures.grid(lines)
+        return report.panel(rows, self.data)
 
     def predict_batch(self, batch: Batch) -> torch.Tensor:
         """The embeddings, (N, D)."""
-        return self.net(_given_views(batch)[0]).float()
+        return self.net(user_views.given_views(batch)[0]).float()
 
     @validated
     def predict(
@@ -281,16 +368,36 @@ class SimCLR(Task):
         frame_interval: seconds between a video's frames, or 0 for all (default: as in training)
         batch_size: images embedded at once
         """
-        with self.predicting():
-            return embed(self.net, self.facts, inputs, frame_interval, batch_size)
+        return self.embed(inputs, frame_interval=frame_interval, batch_size=batch_size)
 
-    def predict_to(self, inputs: list[str], output: Path, **options: Any) -> None:
-        self.predict(inputs, **options).save(output)
+    def plain_view(self, image: np.ndarray) -> np.ndarray:
+        size, short_side, frame = (self.facts.get(key) for key in ("image_size", "short_side", "frame"))
+        return centre_view(image, size, short_side, frame, self.facts.get("interpolation", "bilinear"))  # type: ignore[arg-type]
+
+    def features(self, images: torch.Tensor) -> torch.Tensor:
+        return self.net(images)
+
+    @classmethod
+    def untrained(cls, backbone: str = DEFAULT_PRETRAINED) -> Self:
+        """A pretrained network, with the input that its weights expect."""
+        task, expected = cls(backbone, weights="pretrained"), input_settings(backbone, "pretrained")
+        assert expected is not None
+        size = min(expected.size)
+        facts = {
+            "classes": [],
+            "image_size": size,
+            "frame": None,
+            "exif": True,
+            "interpolation": expected.interpolation,
+        }
+        facts |= {"short_side": int(size / (expected.crop_share or 1)), "frame_interval": SimCLRData.frame_interval}
+        task._initialise(lambda _: task._completed(facts))
+        return task
 
     @classmethod
     def convert(cls, source: Path) -> Self:
         """Read an `encoder_N.pt`. It has no projection head, and its 1000-way layer is dropped."""
-        task = cls(head_norm=False, temperature=0.5, mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5))
+        task = cls("resnet18", head_norm=False, temperature=0.5, mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5))
         task.create({"classes": [], "image_size": 480, "frame": (480, 640), "exif": False, "frame_interval": 0.0})
         tensors = {name: tensor for name, tensor in read_state(source).items() if not name.startswith("fc.")}
         load_exactly(task.net.backbone, tensors, source)
@@ -302,21 +409,3 @@ class SimCLR(Task):
     def export_graphs(self) -> dict[str, Graph]:
         size = self.facts["image_size"]
         return {"": Graph(self.net, {"images": torch.rand(2, 3, size, size)}, ["embeddings"])}
-
-
-def _has_labels(batch: Batch) -> bool:
-    return isinstance(batch.get("label"), torch.Tensor) and batch["label"].ndim == 1
-
-
-def _given_views(batch: Batch) -> list[torch.Tensor]:
-    """The images of the user's own batch: one tensor, or the two views that its transform made."""
-    require_parts(batch, "image")
-    images = batch["image"]
-    if isinstance(images, torch.Tensor):
-        second = batch.get("label")
-        return [images, second] if isinstance(second, torch.Tensor) and second.shape == images.shape else [images]
-    if len(images) == 2 and isinstance(images[0], torch.Tensor) and images[0].ndim == 4:  # a DataLoader's collation
-        return list(images)
-    if all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in images):
-        return [torch.stack(views) for views in zip(*images, strict=True)]
-    return [images]

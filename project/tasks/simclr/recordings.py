@@ -11,15 +11,11 @@ import numpy as np
 
 from project.data.decode import encode_jpeg
 from project.data.formats import video
-from project.data.scan import VIDEO_ENDINGS, Listing, ending
+from project.data.scan import Listing, is_video
 from project.data.store.pack import Pack
 from project.data.store.packing import Item, Place, Source
 
 _FRAME_QUALITY = 95
-
-
-def is_video(name: str) -> bool:
-    return ending(name) in VIDEO_ENDINGS
 
 
 def looks_like_recordings(listing: Listing) -> bool:
@@ -31,6 +27,20 @@ def looks_like_recordings(listing: Listing) -> bool:
         frames += "frame" in stem and stem[-1].isdigit()
         numbered += stem.isdigit()
     return 2 * (videos + frames + (numbered if videos else 0)) >= len(listing)
+
+
+def photos_of(listing: Listing) -> set[str]:
+    """The images that are neither a recording's frames nor a video's thumbnail."""
+    videos = {os.path.splitext(name)[0] for name in listing if is_video(name)}
+    folders: dict[str, list[str]] = defaultdict(list)
+    for name in listing:
+        stem = os.path.splitext(name)[0]
+        if stem not in videos and not re.search(r"(frame[^/]*\d|(^|/)\d+)$", stem.lower()):
+            folders[name.rpartition("/")[0]].append(name)
+    with_video = {recording_of(name) for name in videos if "/" in name}
+    return {
+        name for at, names in folders.items() if len(names) > 1 or recording_of(at) not in with_video for name in names
+    }
 
 
 def recording_of(clip: str) -> str:
@@ -59,9 +69,12 @@ def _natural(name: str) -> list[int | str]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", PurePosixPath(name).stem))]
 
 
-def frame_source(listing: Listing, fps: float, interval: float, gap: float | None) -> Source:
-    """One frame every `interval` seconds of each clip and, with a `gap`, the frames that much later."""
-    clips = find_clips(listing)
+def frame_source(listing: Listing, fps: float, interval: float, gap: float | None, mixed: bool = False) -> Source:
+    """One frame every `interval` seconds of each clip and, with a `gap`, the frames that much later.
+
+    In a `mixed` folder, each file is a clip of its own.
+    """
+    clips = {name: [name] for name in listing} if mixed else find_clips(listing)
 
     def frames(files: list[str]) -> Iterator[Item]:
         if is_video(files[0]):
@@ -84,7 +97,7 @@ def frame_source(listing: Listing, fps: float, interval: float, gap: float | Non
                     yield item._replace(group=clip)
 
     has_video = any(is_video(files[0]) for files in clips.values())
-    variant = ("frames", fps, interval, gap)
+    variant = ("mixed" if mixed else "frames", fps, interval, gap)
     return Source(listing.root, variant, listing.fingerprint, listing.size, None, items, placed=not has_video)
 
 

@@ -1,10 +1,12 @@
 """The samples of SimCLR: two random views of an image or a pair of frames, and its plain central view."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from project.data.framing import Framing
 from project.data.samples import Batch, Request, Samples
 from project.data.transforms import colour
 from project.data.transforms.crops import Crops
@@ -13,6 +15,7 @@ from project.data.transforms.pipelines import Pipeline
 from project.data.windows import RANDOM_DRAWS, centre_windows, random_windows
 
 JITTER_CHANCE, GREY_CHANCE = 0.8, 0.2
+LOCAL_AREAS = 0.05, 0.3
 
 
 @dataclass
@@ -23,12 +26,25 @@ class Augmentation:
     blur: float
     frame: tuple[int, int] | None
     pipeline: Pipeline | None  # the user's, which replaces all of the above but the size
+    grey: float = GREY_CHANCE
+
+
+class ViewCounts(NamedTuple):
+    """How many random views an image gives: full-sized ones, and DINO's small crops."""
+
+    full: int = 2
+    local: int = 0
+
+
+def local_size(size: int) -> int:
+    return max(round(size * 3 / 7), min(size, 16))
 
 
 @dataclass
 class Views(Samples):
     """Batches have `views` (2N, 3, S, S): all first views, then all second ones; and `image` (N, 3, S, S); as asked.
 
+    Small crops are in `local_views`, in the same order.
     `pairs` (N, 2) holds the pack rows that each sample's two views come from. A label is -1 where there is none.
     """
 
@@ -38,6 +54,7 @@ class Views(Samples):
     augmentation: Augmentation
     random: bool = True
     plain: bool = False
+    counts: ViewCounts = field(default_factory=ViewCounts)
 
     @property
     def threaded(self) -> bool:
@@ -55,20 +72,20 @@ class Views(Samples):
             rows.append(pairs[:, 0])
             windows.append(centre_windows(*pack.sizes(rows[-1]), settings.size, frame=settings.frame))
         if self.random and settings.pipeline:
-            views = [
-                settings.pipeline.views(pack, pairs[:, view], settings.size, request, str(view)) for view in (0, 1)
-            ]
+            framing, numbers = Framing(settings.size), range(self.counts.full)
+            views = [settings.pipeline.views(pack, pairs[:, view], framing, request, str(view)) for view in numbers]
             batch["views"] = torch.from_numpy(np.concatenate(views)).permute(0, 3, 1, 2)
         elif self.random:
-            draws = np.concatenate([request.uniform(f"view {view}", RANDOM_DRAWS + colour.DRAWS) for view in (0, 1)])
-            crop, tint = np.split(draws, [RANDOM_DRAWS], axis=1)
-            rows.append(pairs.T.ravel())
-            windows.append(
-                random_windows(*pack.sizes(rows[-1]), settings.size, crop, settings.min_area, frame=settings.frame)
-            )
-            batch["tint"] = colour.random_distortions(tint, settings.jitter, JITTER_CHANCE, GREY_CHANCE, settings.blur)
+            areas = settings.min_area, 1.0
+            drawn_rows, drawn, batch["tint"] = self._draw(request, "view", self.counts.full, settings.size, areas)
+            rows.append(drawn_rows)
+            windows.append(drawn)
         if rows:
             batch["crops"] = self.crops.load(np.concatenate(rows), np.concatenate(windows), settings.size, request)
+        if self.random and self.counts.local:
+            size = local_size(settings.size)
+            drawn_rows, drawn, batch["local_tint"] = self._draw(request, "local", self.counts.local, size, LOCAL_AREAS)
+            batch["local_crops"] = self.crops.load(drawn_rows, drawn, size, request)
         return batch
 
     def finish(self, batch: Batch, request: Request) -> Batch:
@@ -77,8 +94,30 @@ class Views(Samples):
             if self.plain:
                 batch["image"] = crops[:plain]
             if "tint" in batch:
-                taps = colour.blur_taps(self.augmentation.size) if self.augmentation.blur else 0
-                batch["views"] = per_image(
-                    colour.distort, crops[plain:], batch.pop("tint"), taps, compile=request.compiled
-                )
+                batch["views"] = self._tinted(crops[plain:], batch.pop("tint"), request)
+        if "local_crops" in batch:
+            crops = Crops.finish(batch.pop("local_crops"), request)
+            batch["local_views"] = self._tinted(crops, batch.pop("local_tint"), request)
         return batch
+
+    def _draw(
+        self, request: Request, name: str, count: int, size: int, areas: tuple[float, float]
+    ) -> tuple[np.ndarray, np.ndarray, torch.Tensor]:
+        """The rows, windows and colour changes of `count` views of each sample."""
+        settings, rows = self.augmentation, self.pairs[request.indices].T[np.arange(count) % 2].ravel()
+        draws = np.concatenate(
+            [request.uniform(f"{name} {view}", RANDOM_DRAWS + colour.DRAWS) for view in range(count)]
+        )
+        crop, tint = np.split(draws, [RANDOM_DRAWS], axis=1)
+        windows = random_windows(
+            *self.crops.pack.sizes(rows), size, crop, areas[0], frame=settings.frame, max_area=areas[1]
+        )
+        return (
+            rows,
+            windows,
+            colour.random_distortions(tint, settings.jitter, JITTER_CHANCE, settings.grey, settings.blur),
+        )
+
+    def _tinted(self, crops: torch.Tensor, tint: torch.Tensor, request: Request) -> torch.Tensor:
+        taps = colour.blur_taps(crops.shape[-1]) if self.augmentation.blur else 0
+        return per_image(colour.distort, crops, tint, taps, compile=request.compiled)

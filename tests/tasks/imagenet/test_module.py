@@ -181,6 +181,7 @@ def test_demo_beats_the_majority_class():
 @pytest.mark.parametrize(("exif", "slack"), [("false", 0), ("true", 1)])
 def test_pretrained_resnet_on_real_images(real_data, exif, slack):
     model = ["task=imagenet", "model.backbone=resnet18.a1_in1k", "model.weights=pretrained"]
+    model += ["data.val_resize=256", "data.interpolation=bilinear"]  # as the reference was measured
     root = real_data / "classification/imagenet_sample"
     run("evaluate", *model, f"data.root={root}", f"data.exif={exif}", "run.dir=run").succeeded()
     hits = [round(60 * metrics("run")[name]) for name in ("val/top1", "val/top5")]

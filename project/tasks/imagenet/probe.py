@@ -1,0 +1,66 @@
+"""Fitting a classifier's last layer to the frozen features of its training images, by logistic regression."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import nn
+
+from project.data import seeding
+from project.engine.distributed import from_all_ranks
+from project.engine.features import cached_features, images_key
+from project.tasks.imagenet.loss import classification_loss, targets
+from project.tasks.imagenet.network import Classifier, head_layers
+from project.tasks.imagenet.samples import Views
+
+_PENALTY = 20.0  # on half the squared weights, against the loss summed over the images
+_MAX_IMAGES, _MAX_LOGITS = 50_000, 10**8  # beyond either, a sample of the images is used
+
+
+def fit_head(net: Classifier, samples: Views, binary: bool, class_weights: torch.Tensor | None) -> None:
+    layers = list(head_layers(net.backbone).values())
+    for parameter in (parameter for layer in layers for parameter in layer.parameters()):
+        nn.init.zeros_(parameter)  # so that the cache's key does not depend on a random head
+    classes = len(layers[0].weight)
+    kept = np.sort(seeding.generator(0, "probe").permutation(len(samples))[: min(_MAX_IMAGES, _MAX_LOGITS // classes)])
+    samples = replace(samples, rows=samples.rows[kept], labels=samples.labels[kept])
+    pack, device = samples.crops.pack, net.normalise.mean.device
+    key = images_key(pack.fingerprints(samples.rows).digest), samples.framing.facts, int(pack.starts[-1])
+    (features,) = cached_features(
+        nn.ModuleList([net.normalise, net.backbone]),
+        lambda batch: torch.stack(net.head_inputs(net.backbone, batch["image"]), 1),
+        samples,
+        key,
+    )
+    soft = targets(torch.from_numpy(samples.labels).to(device), torch.ones((), device=device), classes, 0.0)
+    for number, layer in enumerate(layers):
+        inputs = torch.from_numpy(features[:, number].astype(np.float32)).to(device)
+        fitted = logistic_regression(inputs, soft, binary, class_weights, layer.bias is not None)
+        for parameter, values in zip(
+            layer.parameters(), from_all_ranks([part.cpu() for part in fitted])[0], strict=False
+        ):
+            parameter.data.copy_(values.view(parameter.shape))
+    net.final.load_state_dict(net.backbone.state_dict())
+
+
+def logistic_regression(
+    features: torch.Tensor, soft: torch.Tensor, binary: bool, class_weights: torch.Tensor | None, has_bias: bool = True
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The weight (classes, D) and bias (classes,). The penalty applies to features of unit spread."""
+    mean = features.mean(0) * has_bias
+    scale = (features - mean).square().mean().sqrt().clamp(min=1e-12)
+    inputs, (count, classes) = (features - mean) / scale, soft.shape
+    weight, bias = inputs.new_zeros(classes, inputs.shape[1]).requires_grad_(), inputs.new_zeros(classes)
+    parameters = [weight, bias.requires_grad_()] if has_bias else [weight]
+    optimizer = torch.optim.LBFGS(parameters, max_iter=100, history_size=10, line_search_fn="strong_wolfe")
+
+    def objective() -> torch.Tensor:
+        optimizer.zero_grad()
+        loss = classification_loss(inputs @ weight.T + bias, soft, binary, class_weights) * (classes if binary else 1)
+        loss = loss + _PENALTY / count * weight.square().sum() / 2
+        loss.backward()
+        return loss
+
+    optimizer.step(objective)
+    weight = weight.detach() / scale
+    return weight, bias.detach() - weight @ mean
