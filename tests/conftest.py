@@ -2,14 +2,16 @@ import logging
 import os
 from pathlib import Path
 
+import cv2
 import pytest
 import torch
 
 from project import compiling
 from tests import support
 
-# One thread each, because tests run side by side and fork, which OpenMP's threads do not survive.
+# One thread each, because tests run side by side and fork, which OpenMP's and OpenCV's threads do not survive.
 os.environ["OMP_NUM_THREADS"] = "1"
+cv2.setNumThreads(0)
 torch.set_num_threads(1)
 # Autograd counts devices once. After a trace it would count pretend GPUs, start threads for them and refuse to fork.
 torch.ones(1, requires_grad=True).backward()
