@@ -47,7 +47,9 @@ class OptimizerSettings:
         if self.name == "lars":
             return LARS(parts, self.lr, self.momentum, trust=self.trust, nesterov=self.nesterov, clip=self.clip)
         if self.name == "sgd":
-            return torch.optim.SGD(parts, self.lr, self.momentum, nesterov=self.nesterov, fused=fused)
+            sgd = torch.optim.SGD(parts, self.lr, self.momentum, nesterov=self.nesterov, fused=fused)
+            sgd.register_step_pre_hook(_start_momentum)
+            return sgd
         if self.name == "lamb":
             return Lamb(parts, self.lr, betas=self.betas, eps=self.eps)
         kind = torch.optim.Adam if self.name == "adam" else torch.optim.AdamW
@@ -78,6 +80,14 @@ class OptimizerSettings:
             for decayed in (True, False)
         ]
         return [part for part in parts if part["params"]]
+
+
+def _start_momentum(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Fused SGD fails if only some tensors have momentum, as when a frozen part begins to learn. Zeros equal none."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"] if group["momentum"] else ():
+            if optimizer.state[parameter].get("momentum_buffer") is None:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
 def clip_gradients(optimizer: torch.optim.Optimizer, limit: float, by_value: bool) -> None:
