@@ -135,10 +135,15 @@ def encode_jpeg(pixels: np.ndarray, quality: int) -> bytes:
     return data.tobytes()
 
 
-def _open(data: bytes) -> Image.Image:
+def open_image(file: PathLike | io.BytesIO) -> Image.Image:
+    """Open a file with Pillow, which reads only its header so far."""
     # A fixed list keeps out formats, such as EPS, that Pillow hands to other programs.
     Image.init()
-    return Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
+    return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
+
+
+def _open(data: bytes) -> Image.Image:
+    return open_image(io.BytesIO(data))
 
 
 def _load_small(jpeg: bytes) -> None:
