@@ -19,7 +19,7 @@ from project.data.store.cache import digest
 from project.engine.arguments import construct, constructor_defaults, locate, to_builtin
 from project.engine.checkpoint.extra_state import EXTRA_STATE, decode_extra_state
 from project.engine.checkpoint.files import read_checkpoint
-from project.engine.checkpoint.loading import restore_task
+from project.engine.checkpoint.loading import names_task, restore_task, task_class
 from project.engine.checkpoint.migrations import ENTRY
 from project.engine.compile import Compiler
 from project.engine.configs import Config, flattened
@@ -88,6 +88,8 @@ def build_run(config: Config) -> Run:
         if reason:
             log.info(reason)
         folder = trainer.folder
+        if folder.last.exists() and locate(config["data"]["_target_"], DataModule).former_defaults:
+            _keep_former_defaults(config, read_checkpoint(folder.last)[ENTRY]["config"])
         model, data = _model(config), _data(config["data"], trainer)
         config["data"]["root"] = data.arguments["root"]
         stored = None
@@ -137,6 +139,8 @@ def build_evaluation(config: Config, published_data: Callable[[str], Config]) ->
 
 def _restore(config: Config, published_data: Callable[[str], Config]) -> Task:
     """Load the checkpoint, and fill the data settings that `config` leaves open from it."""
+    if names_task(config["checkpoint"]):
+        return _untrained(config, published_data)
     checkpoint = read_checkpoint(config["checkpoint"])
     task, data = checkpoint[ENTRY]["task"], checkpoint[ENTRY]["data"]
     if config["task"] not in (None, task):
@@ -155,6 +159,28 @@ def _restore(config: Config, published_data: Callable[[str], Config]) -> Task:
         config["trainer"]["precision"] = checkpoint[ENTRY]["config"]["trainer"]["precision"]
     config.update(task=task, data=inherited | config["data"], model=to_builtin(model.hparams))
     return model
+
+
+def _untrained(config: Config, published_data: Callable[[str], Config]) -> Task:
+    """The model that a task has without training, with the data settings that it predicts with."""
+    task = config["checkpoint"]
+    if config["task"] not in (None, task):
+        raise UserError(f"checkpoint={task} is not a model of {config['task']}. Leave out task=.")
+    model, target = task_class(task).untrained(**config["model"]), published_data(task)["_target_"]
+    model.metrics |= instantiate(config["metrics"], "metrics")
+    data = constructor_defaults(locate(target, DataModule))
+    data |= {key: model.facts[key] for key in data.keys() & model.facts.keys()} | {"_target_": target}
+    config.update(task=task, data=data | config["data"], model=to_builtin(model.hparams))
+    return model
+
+
+def _keep_former_defaults(config: Config, stored: Config | None) -> None:
+    """Let a run go on with a default that has changed since it began."""
+    kind = locate(config["data"]["_target_"], DataModule)
+    for key, former in kind.former_defaults.items():
+        if stored and stored["data"].get(key) == former and config["data"][key] == constructor_defaults(kind)[key]:
+            config["data"][key] = former
+            log.info(f"This run began with data.{key}={former}, and keeps it.")
 
 
 def _model(config: Config) -> Task:

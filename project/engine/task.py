@@ -242,7 +242,7 @@ class Task(LightningModule):
         raise UserError(f"A {self.name} checkpoint cannot predict.")
 
     @classmethod
-    def untrained(cls) -> Self:
+    def untrained(cls, **arguments: Any) -> Self:
         """A model that predicts without a checkpoint, for a task that has one."""
         raise UserError(f"{cls.name} needs a checkpoint to predict. Train one: python -m project.train task={cls.name}")
 

@@ -28,6 +28,11 @@ def task_class(name: str) -> type[Task]:
     return locate(targets[name], Task)
 
 
+def names_task(source: PathLike) -> bool:
+    """Whether `source` is a task's name, and not a run folder that is called so."""
+    return isinstance(source, str) and source in task_targets() and not Path(source, "checkpoints").is_dir()
+
+
 def restore_task(checkpoint: dict[str, Any], source: object, changes: dict[str, Any] | None = None) -> Task:
     kind = _stored_class(checkpoint[ENTRY])
     accepted = constructor_parameters(kind)
@@ -46,10 +51,10 @@ def load_task(source: PathLike, device: str = "auto", precision: Precision = "au
 
     A timm name or an `hf-hub:` name stands for that network as a source of embeddings.
     """
-    if isinstance(source, str) and source in task_targets() and not Path(source, "checkpoints").is_dir():
-        task = task_class(source).untrained()
+    if names_task(source):
+        task = task_class(str(source)).untrained(**changes)
     elif _is_backbone(str(source)):
-        task = task_class(_EMBEDDING_TASK).untrained(str(source))  # type: ignore[call-arg]
+        task = task_class(_EMBEDDING_TASK).untrained(backbone=str(source))
     else:
         task = restore_task(read_checkpoint(source), source, changes)
     task.predict_precision = precision

@@ -16,7 +16,7 @@ from project.data import seeding
 from project.data.samples import Batch
 from project.data.threads import in_chunks
 from project.data.windows import centre_view
-from project.engine.arguments import Fraction, validated
+from project.engine.arguments import Fraction, construct, validated
 from project.engine.backbones import (
     DEFAULT_PRETRAINED,
     BackboneSpec,
@@ -378,9 +378,10 @@ class SimCLR(EmbeddingTask):
         return self.net(images)
 
     @classmethod
-    def untrained(cls, backbone: str = DEFAULT_PRETRAINED) -> Self:
+    def untrained(cls, backbone: str = DEFAULT_PRETRAINED, **arguments: Any) -> Self:
         """A pretrained network, with the input that its weights expect."""
-        task, expected = cls(backbone, weights="pretrained"), input_settings(backbone, "pretrained")
+        task = construct(cls, {"backbone": backbone, "weights": "pretrained"} | arguments, "model")
+        expected = input_settings(backbone, "pretrained")
         assert expected is not None
         size = min(expected.size)
         facts = {
