@@ -14,6 +14,7 @@ data:
   val_stride: 5
   antialias: false
   exif: false
+  estimator: Intel/dpt-large
 
 schedule:
   milestones: [0.571429, 0.857143]

@@ -14,6 +14,7 @@ data:
   val_stride: 5
   antialias: false
   exif: false
+  estimator: Intel/dpt-large
 
 trainer:
   max_steps: 16000

@@ -24,10 +24,11 @@ from project.engine.datamodule import DataModule
 from project.errors import UserError
 from project.files import PathLike, absolute
 from project.tasks.view_synthesis.disparity import maps
-from project.tasks.view_synthesis.disparity.estimator import DEFAULT_ESTIMATOR, Estimator
+from project.tasks.view_synthesis.disparity.estimator import ADAMPI_ESTIMATOR, DEFAULT_ESTIMATOR, Estimator
+from project.tasks.view_synthesis.layout import Layout
 from project.tasks.view_synthesis.network import SMALLEST, STRIDE
 from project.tasks.view_synthesis.rendering.camera import PoseSampler
-from project.tasks.view_synthesis.samples import FoundPhotos, Layout, Photos, map_pack
+from project.tasks.view_synthesis.samples import FoundPhotos, Photos, map_pack
 from project.tasks.view_synthesis.stereo import StereoPairs, holds_stereo
 from project.tasks.view_synthesis.warpback.inpainter import Inpainter
 from project.tasks.view_synthesis.warpback.pairs import PairMaker, make_holes
@@ -42,15 +43,17 @@ class PhotoData(DataModule):
     image_size: the crop, as (height, width) or one side.
     val_root: a separate folder to validate on.
     val_stride: validate on every n-th photo.
-    depth: whether the maps hold depth, which is larger where farther. Those in a folder named `depth/` always do.
+    depth: whether the maps hold depth, which is larger where farther. In `depth/`, their layout tells.
     estimator, estimator_depth: the model that makes missing maps, and whether it gives depth or disparity.
     translation, rotation: each component of a pose is half to all of its range here. Rotations are in radians.
     translation_signs, rotation_signs: each component's sign, or 0 for either.
     antialias: whether shrinking averages pixels.
     pack_size: shrink photos to this short side, once, in the pack.
+    srgb: whether photos with a colour profile are converted to sRGB.
     """
 
     of_root = ("val_root",)
+    former_defaults = {"estimator": ADAMPI_ESTIMATOR}
     sample_keys: ClassVar[tuple[str, ...]] = ("image", "disparity")
 
     image_size: PositiveInt | tuple[PositiveInt, PositiveInt] = (256, 384)  # type: ignore[assignment]
@@ -65,6 +68,7 @@ class PhotoData(DataModule):
     rotation_signs: tuple[Sign, Sign, Sign] = (0, 0, 0)
     antialias: bool = True
     pack_size: PositiveInt | None = None
+    srgb: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,7 +88,8 @@ class PhotoData(DataModule):
 
     def facts(self) -> dict[str, Any]:
         """What predicting needs to treat photos as training did."""
-        return {"image_size": self.size} | {key: getattr(self, key) for key in ("exif", "estimator", "estimator_depth")}
+        keys = ("exif", "srgb", "estimator", "estimator_depth")
+        return {"image_size": self.size} | {key: getattr(self, key) for key in keys}
 
     def maker(self) -> Callable[..., Batch]:
         """What turns photos, disparities and poses into this stage's batch."""
@@ -113,7 +118,7 @@ class PhotoData(DataModule):
 
         def samples(found: FoundPhotos, stride: int = 1) -> Photos:
             packs = found.photos, found.open_maps()
-            return Photos(*packs, found.rows[::stride], self.size, poses, self.maker(), self.antialias)
+            return Photos(*packs, found.rows[::stride], self.size, poses, self.maker(), self.antialias, self.srgb)
 
         self.validation = samples(scored, self.val_stride) if isinstance(scored, FoundPhotos) else scored
         if train is not None:
@@ -145,7 +150,7 @@ class PhotoData(DataModule):
         return StereoPairs.of(folder)
 
     def _photos(self, folder: Path) -> FoundPhotos:
-        layout, estimator = Layout.of(folder), Estimator(self.estimator, self.estimator_depth, self.device)
+        layout, estimator = Layout.of(folder, self.depth), Estimator(self.estimator, self.estimator_depth, self.device)
         photos = self.pack(layout.photos, self.pack_size)
         open_maps = partial(map_pack, layout, photos, self.size, self.depth, self.antialias, estimator)
         return FoundPhotos(photos, cache(open_maps), np.arange(len(photos)))
@@ -184,7 +189,7 @@ class ViewSynthesisData(PhotoData):
         self.pairs = PairMaker(poisson=self.poisson)
 
     def adopt(self, facts: dict[str, Any]) -> None:
-        self.pairs.planes = facts["planes"]
+        self.pairs.planes, self.pairs.refine = facts["planes"], facts.get("refine", False)
 
     def maker(self) -> PairMaker:
         if self.inpainter_checkpoint and self.pairs.inpainter is None:

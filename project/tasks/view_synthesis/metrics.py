@@ -57,10 +57,18 @@ def ssim_map(image: Tensor, truth: Tensor) -> Tensor:
 
 
 def view_scores(
-    image: Tensor, *, plain: Tensor, source: Tensor, target: Tensor, occlusion: Tensor, vgg: VGG | None
+    image: Tensor,
+    *,
+    untrained: Tensor,
+    plain: Tensor,
+    source: Tensor,
+    target: Tensor,
+    occlusion: Tensor,
+    vgg: VGG | None,
 ) -> dict[str, Tensor]:
-    """The scores of a rendered `image`, beside those of a `plain` warp and of the `source` left unmoved."""
-    image, plain, source, target, occlusion = map(without_border, (image, plain, source, target, occlusion))
+    """The scores of a rendered `image`, beside those of the `untrained` planes, a `plain` warp and the `source`."""
+    same, views = image is untrained, (image, untrained, plain, source, target, occlusion)
+    image, untrained, plain, source, target, occlusion = map(without_border, views)
     measures: dict[str, Callable[[Tensor], Tensor]] = {
         "psnr": lambda view: psnr(view, target),
         "ssim": lambda view: ssim(view, target),
@@ -71,7 +79,11 @@ def view_scores(
     with torch.autocast(image.device.type, enabled=False):
         scores = {"psnr": psnr(image, target), "unmoved_psnr": psnr(source, target)}
         for name, measure in measures.items():
-            scores |= {name: measure(image), f"warp_{name}": measure(plain)}
+            scores[name] = measure(image)
+            scores |= {
+                f"untrained_{name}": scores[name] if same else measure(untrained),
+                f"warp_{name}": measure(plain),
+            }
     return scores
 
 

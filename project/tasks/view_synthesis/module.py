@@ -1,7 +1,7 @@
-"""AdaMPI as a LightningModule."""
+"""View synthesis as a LightningModule: AdaMPI, or a network that corrects the planes that need no training."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -15,38 +15,32 @@ from torch import Tensor, nn
 
 from project.data import pictures
 from project.data.samples import Batch
-from project.engine.arguments import Fraction, validated
+from project.engine.arguments import Fraction, construct
 from project.engine.backbones import BackboneSpec
 from project.engine.batch_norm import SyncBatchNorm
+from project.engine.checkpoint.migrations import ENTRY
 from project.engine.checkpoint.weights import load_exactly
 from project.engine.intervals import Interval, mean_interval
+from project.engine.recipes import RecipeChoice, Situation
 from project.engine.scoring import Rows
-from project.engine.task import Facts, Graph, Settings, Task
+from project.engine.task import Facts, Graph, Settings
 from project.engine.user_data import UserBatches
-from project.errors import SharedError, UserError, require
+from project.errors import SharedError, UserError
 from project.files import PathLike
-from project.tasks.view_synthesis import report, user_batches
+from project.tasks.view_synthesis import recipes, report, user_batches
 from project.tasks.view_synthesis.convert import read_predictor
 from project.tasks.view_synthesis.data import ViewSynthesisData
+from project.tasks.view_synthesis.disparity.estimator import ADAMPI_ESTIMATOR
 from project.tasks.view_synthesis.loss import LossWeights, Terms, synthesis_loss
 from project.tasks.view_synthesis.metrics import mean_scores, view_scores, without_border
 from project.tasks.view_synthesis.network import Predictor, create_encoder
-from project.tasks.view_synthesis.predict import (
-    Detail,
-    PhotoInput,
-    RGBDImage,
-    Side,
-    Strength,
-    find_photo_inputs,
-    make_photo3d,
-    output_paths,
-    read_rgbd,
-    with_defaults,
-)
+from project.tasks.view_synthesis.photo_task import PLANES, Photo3DTask
+from project.tasks.view_synthesis.predict import RGBDImage
 from project.tasks.view_synthesis.rendering import writers
-from project.tasks.view_synthesis.rendering.camera import Motion
 from project.tasks.view_synthesis.rendering.mesh import warp
 from project.tasks.view_synthesis.rendering.photo3d import Photo3D
+from project.tasks.view_synthesis.slicing.corrector import Corrector, correction_loss
+from project.tasks.view_synthesis.slicing.planes import CLUES
 from project.tasks.view_synthesis.vgg import VGG, frozen_vgg
 from project.tasks.view_synthesis.warpback.pairs import background_filled
 
@@ -55,11 +49,13 @@ log = logging.getLogger(__name__)
 PlaneCount = Annotated[int, pydantic.Field(ge=2, le=128)]
 _PHASES = {1: "where the planes lie", 2: "what is on them", 3: "everything"}
 _PAIR = ("source", "source_disparity", "target", "target_disparity", "pose", "occlusion", "imitation")
+_SLICED_PAIR = ("source", "source_disparity", "clues", "target", "untrained", "revealed")
 
 
-class ViewSynthesis(Task):
+class ViewSynthesis(Photo3DTask):
     """backbone, backbone_args: a timm name with features at strides 2 to 32, and arguments for `timm.create_model`.
         From Python, it may be a module that takes four channels and returns those five maps.
+    refine: correct the planes that need no training. The backbone, the phases and the loss's weights are AdaMPI's.
     planes, width: how many planes there are, and a factor on the channels of all but the backbone.
     phases: the shares of the run at which phases 2 and 3 start.
     *_weight: of the loss's terms. With a perceptual weight of 0, training needs no VGG.
@@ -70,13 +66,10 @@ class ViewSynthesis(Task):
     name = "view_synthesis"
     default_optimizer = {"name": "adam", "lr": 1e-4, "weight_decay": 4e-5, "decay_norms": True, "decay_biases": True}
     default_schedule = {"name": "step", "milestones": [0.5, 0.75]}
-    baseline = "unmoved_psnr"
-    baseline_advice = "Train for longer, and check that the maps are larger where things are nearer."
+    baseline_advice = "Use recipe=view_synthesis/refine, add photos, and check that the maps are larger where nearer."
     batch_keys = ViewSynthesisData.sample_keys
-    outputs = (*writers.SIZES, "")
-    predict_example = "PHOTO --disparity MAP"
 
-    net: Predictor
+    net: Any
     data: ViewSynthesisData
 
     def __init__(
@@ -84,7 +77,8 @@ class ViewSynthesis(Task):
         backbone: str | nn.Module = "resnet18",
         *,
         backbone_args: Settings = None,
-        planes: PlaneCount = 32,
+        refine: bool = False,
+        planes: PlaneCount = PLANES,
         width: PositiveFloat = 1.0,
         phases: tuple[Fraction, Fraction] = (0.25, 0.75),
         l1_weight: NonNegativeFloat = 1.0,
@@ -106,8 +100,10 @@ class ViewSynthesis(Task):
         super().__init__(weights, optimizer, schedule)
         if phases[0] > phases[1]:
             raise UserError(f"model.phases={list(phases)} are the starts of phases 2 and 3. Put the smaller first.")
+        if refine and (backbone != "resnet18" or weights == "pretrained"):
+            raise UserError("model.refine=true has no backbone. To choose or download one, set model.refine=false.")
         self.backbone_spec = BackboneSpec(backbone, backbone_args)
-        self.planes, self.width, self.phases = planes, width, phases
+        self.refine, self.planes, self.width, self.phases = refine, planes, width, phases
         self.lpips, self.pretrained_vgg = lpips, vgg_weights is not None
         self.loss_weights = LossWeights(
             l1=l1_weight,
@@ -131,11 +127,22 @@ class ViewSynthesis(Task):
     def facts(self, facts: Facts) -> None:
         # The data module makes its pairs for the facts' planes. No weight depends on their number, so this model's
         # argument counts, whether a checkpoint's facts have another number or none.
-        self._facts = facts | {"planes": self.planes} if facts else {}
+        self._facts = facts | {"planes": self.planes, "refine": self.refine} if facts else {}
 
     @property
     def monitor(self) -> tuple[str, Literal["min", "max"]]:
         return "psnr", "max"
+
+    @property
+    def baseline(self) -> str:  # type: ignore[override]
+        if isinstance(self.net, nn.Identity):
+            return "warp_psnr"
+        # Generated scenes have exact maps and plain colours, which leave AdaMPI nothing to learn beyond slicing.
+        return "unmoved_psnr" if self.data and self.data.root is None and not self.refine else "untrained_psnr"
+
+    @classmethod
+    def choose_recipe(cls, situation: Situation) -> RecipeChoice:
+        return recipes.choose(situation)
 
     @property
     def phase(self) -> int:
@@ -150,9 +157,10 @@ class ViewSynthesis(Task):
 
     def convert_batch(self, batch: Batch) -> Batch:
         if "target" in batch or "pose" in batch:
-            return user_batches.ready_pair(batch, self.planes)
+            return user_batches.ready_pair(batch, self.planes, self.refine)
         settings = self._data_settings
-        return user_batches.warp_back(batch, settings, replace(settings.maker(), planes=self.planes), self.training)
+        maker = replace(settings.maker(), planes=self.planes, refine=self.refine)
+        return user_batches.warp_back(batch, settings, maker, self.training)
 
     @property
     def _data_settings(self) -> ViewSynthesisData:
@@ -162,19 +170,26 @@ class ViewSynthesis(Task):
     def network_suits(self, facts: Facts) -> bool:
         return True
 
-    def build(self, pretrained: bool) -> Predictor:
+    def build(self, pretrained: bool) -> nn.Module:
+        if self.refine:
+            return Corrector(self.width)
         return Predictor(create_encoder(self.backbone_spec, pretrained), self.planes, self.width)
 
     def start_from(self, source: dict[str, Any], same_task: bool) -> None:
         """A backbone that saw only colour starts blind to disparity, and otherwise as it was."""
+        if self.refine != (same_task and source[ENTRY]["facts"].get("refine", False)):
+            wanted = str(not self.refine).lower()
+            raise UserError(f"model.weights: {source['name']} is for another network. Set model.refine={wanted}.")
+        if self.refine:
+            return super().start_from(source, same_task)
         name, stem = next((name, p) for name, p in self.net.backbone.named_parameters("net.backbone") if p.ndim == 4)
         given = source["state_dict"].get(name)
         if given is not None and given.shape == stem[:, :3].shape:
             source["state_dict"][name] = F.pad(given, (0, 0, 0, 0, 0, 1))
         super().start_from(source, same_task)
 
-    def forward(self, image: Tensor, disparity: Tensor) -> tuple[Tensor, ...]:
-        return self.net(image, disparity)
+    def forward(self, image: Tensor, disparity: Tensor, *clues: Tensor) -> Any:
+        return self.net(image, disparity, *clues)
 
     def on_train_start(self) -> None:
         world = self.trainer.world_size
@@ -182,18 +197,20 @@ class ViewSynthesis(Task):
             isinstance(layer, SyncBatchNorm | nn.SyncBatchNorm) for layer in self.net.modules()
         )
         one_per_device = self._datamodule and self._datamodule.global_batch(world) == world
-        if one_per_device and not synchronised and max(self.facts["image_size"]) <= 128:
+        if one_per_device and not (synchronised or self.refine) and max(self.facts["image_size"]) <= 128:
             raise SharedError("Batch norm needs two samples a device at this size. Raise data.batch_size.")
         self._vgg(self.lpips)  # a download that fails should do so now
 
     def frozen(self) -> Iterable[nn.Parameter]:
-        return self._frozen_in(self.phase)
+        return () if self.refine else self._frozen_in(self.phase)
 
     def _frozen_in(self, phase: int) -> list[nn.Parameter]:
         parts: dict[int, list[nn.Module]] = {1: self.net.appearance_modules(), 2: [self.net.adjustment], 3: []}
         return [parameter for part in parts[phase] for parameter in part.parameters()]
 
     def losses(self, batch: Batch) -> Terms:
+        if self.refine:
+            return self.fast(self._correction_losses)({name: batch[name] for name in _SLICED_PAIR})
         phase = self.phase
         if phase != self._logged_phase:
             again = " Compiling its step." if self.compiles and self._logged_phase else ""
@@ -211,6 +228,9 @@ class ViewSynthesis(Task):
             terms["loss"] = terms["loss"] + 0 * torch.stack([parameter.sum() for parameter in frozen]).sum()
         return {name: term.mean() for name, term in terms.items()}
 
+    def _correction_losses(self, pair: Batch) -> Terms:
+        return correction_loss(self.net(pair["source"], pair["source_disparity"], pair["clues"]), pair)
+
     def _vgg(self, wanted: float) -> VGG | None:
         return frozen_vgg(self.pretrained_vgg, self.device) if wanted else None
 
@@ -227,17 +247,24 @@ class ViewSynthesis(Task):
         """The scores of made pairs or of a real one, and the pictures behind them."""
         source, disparity, target, pose = (pair[name] for name in ("source", "source_disparity", "target", "pose"))
         warped, losses = warp(source, disparity, pose), {}
-        if "imitation" in pair:
+        untrained = self._rendered(pair, trained=False)
+        if isinstance(self.net, Predictor) and "imitation" in pair:
             vgg = self._vgg(self.loss_weights.perceptual)
             terms, view = synthesis_loss(self.net.predict(source, disparity), pair, self.loss_weights, vgg, crop=True)
             image, losses = view.image, {name if name == "loss" else f"{name}_loss": terms[name] for name in terms}
-        else:  # as `predict` would render it
-            image = self._source_photos(pair)[0].render(pose[:, :3, 3])
-        image, plain, occlusion = image.clamp(0, 1), background_filled(warped)[0], (~warped.known).float()
-        vgg = self._vgg(self.lpips)
-        scores = view_scores(image, plain=plain, source=source, target=target, occlusion=occlusion, vgg=vgg)
-        shown = {"source": source, "disparity": disparity, "rendered": image, "target": target, "plain warp": plain}
+            image = image.clamp(0, 1)
+        else:
+            image = untrained if isinstance(self.net, nn.Identity) else self._rendered(pair)
+        plain, occlusion, vgg = background_filled(warped)[0], (~warped.known).float(), self._vgg(self.lpips)
+        views = {"untrained": untrained, "source": source, "target": target}
+        scores = view_scores(image, plain=plain, occlusion=occlusion, vgg=vgg, **views)
+        shown = {"source": source, "disparity": disparity, "rendered": image} | views | {"plain warp": plain}
         return scores | losses, shown | {"occlusion": occlusion}
+
+    def _rendered(self, pair: Batch, trained: bool = True) -> Tensor:
+        """The target views, as `predict` would render them."""
+        photos = zip(self._source_photos(pair, trained), pair["pose"].split(1), strict=True)
+        return torch.cat([photo.render(pose) for photo, pose in photos]).clamp(0, 1)
 
     def score(self, rows: Rows) -> dict[str, float]:
         return mean_scores(rows)
@@ -249,7 +276,7 @@ class ViewSynthesis(Task):
         report.write_scores(rows, self.data.validation, folder)
 
     def panel(self, rows: Rows) -> np.ndarray:
-        """A row per pair: the input, the rendered and the true view, a plain warp, and what the source hides."""
+        """A row per pair: the input; the rendered, untrained and true views; a plain warp; and the occlusions."""
         batches = (self.data.fetch(self.data.validation, [index]) for index in report.shown(rows))
         return report.make_panel(self._evaluate_pair(batch.get("pairs", [batch])[0])[1] for batch in batches)
 
@@ -259,84 +286,30 @@ class ViewSynthesis(Task):
             return self.predict(**user_batches.predict_arguments(batch, self._data_settings), size=writers.LARGEST)
         return [photo for pair in batch.get("pairs", [batch]) for photo in self._source_photos(pair)]
 
-    def _source_photos(self, pair: Batch) -> list[Photo3D]:
-        sources = zip(pictures.from_tensor(pair["source"]), pair["source_disparity"][:, 0].cpu().numpy(), strict=True)
-        return [self._photo3d(RGBDImage("", image, disparity), stretch=False) for image, disparity in sources]
-
-    @validated
-    def predict(
-        self,
-        inputs: Any,
-        *,
-        disparity: Any = None,
-        depth: bool = False,
-        estimator: str | None = None,
-        size: Side | None = None,
-        detail: Detail = 1.0,
-    ) -> list[Photo3D]:
-        """Make a 3D photo of each photo. From Python, photos and maps may be arrays, and the default size is 1280.
-
-        disparity: the photo's map, or a folder of maps named like the photos (default: estimate them)
-        depth: the maps hold depth, which is larger where farther
-        estimator: the Hugging Face depth model (default: as in training)
-        size: the longest side of the output, up to 4096 (default: 512 to 4096, by its ending)
-        detail: a factor on the size at which the planes are found, up to 4
-        """
-        return list(self._predict(find_photo_inputs(inputs, disparity, depth), estimator, size or 1280, detail))
-
-    def predict_to(
-        self,
-        inputs: list[str],
-        output: Path,
-        *,
-        motion: Motion = "swing",
-        strength: Strength = 1.0,
-        frames: Annotated[int, pydantic.Field(ge=2, le=3600)] = 90,
-        fps: Annotated[int, pydantic.Field(ge=1, le=240)] = 30,
-        format: Literal["html", "mp4", "gif", "png", "npz"] = "html",
-        **options: Any,
-    ) -> None:
-        """motion: the camera's path in a video
-        strength: a factor on how far the camera moves, up to 3
-        frames: in a video
-        fps: frames a second
-        format: what to write for each photo when --output is a folder
-        """
-        ending = output.suffix.lower() or f".{format}"
-        if ending == ".mp4":
-            require("av", "video")
-        options = with_defaults(self.predict, options)
-        photo_inputs = find_photo_inputs(inputs, options["disparity"], options["depth"])
-        files = output_paths(photo_inputs, output, ending)
-        size = options["size"] or writers.SIZES[ending]
-        for photo in self._predict(photo_inputs, options["estimator"], size, options["detail"]):
-            writers.write(photo, files[photo.name], motion=motion, strength=strength, frames=frames, fps=fps)
-
-    def _predict(
-        self, photo_inputs: list[PhotoInput], estimator: str | None, size: int, detail: float
-    ) -> Iterator[Photo3D]:
-        for rgbd in read_rgbd(photo_inputs, size, self.facts, estimator, self.device):
-            with self.predicting():
-                photo = self._photo3d(rgbd, detail)
-            yield photo
-
-    def _photo3d(self, rgbd: RGBDImage, detail: float = 1.0, stretch: bool = True) -> Photo3D:
-        """Find the planes at the area of the training images, where things have the size that the network knows."""
-        scale = detail * (np.prod(self.facts["image_size"]) / np.prod(rgbd.image.shape[:2])) ** 0.5
-        return make_photo3d(self.net, rgbd, scale, stretch=stretch, planes=self.planes, device=self.device)
+    def _source_photos(self, pair: Batch, trained: bool = True) -> list[Photo3D]:
+        """A stereo pair's measured map is fitted to its photo. A made source has the edges of its map already."""
+        sliced = not (trained and isinstance(self.net, Predictor))
+        fit = sliced and "measured" in pair
+        disparities = pair["measured" if fit else "source_disparity"][:, 0].cpu().numpy()
+        sources = [
+            RGBDImage("", *parts) for parts in zip(pictures.from_tensor(pair["source"]), disparities, strict=True)
+        ]
+        if sliced:
+            return [self._sliced(source, stretch=False, fit=fit, trained=trained) for source in sources]
+        return [self._photo3d(source, stretch=False) for source in sources]
 
     @classmethod
-    def untrained(cls) -> Self:
+    def untrained(cls, **arguments: Any) -> Self:
         """A model without a network, which cuts a photo into planes by its disparity."""
-        task = cls()
-        task.facts, task.net = ViewSynthesisData(image_size=(640, 960)).facts(), nn.Identity()  # type: ignore[assignment]
+        task = construct(cls, arguments, "model")
+        task.facts, task.net = ViewSynthesisData(srgb=True).facts(), nn.Identity()
         return task
 
     @classmethod
     def convert(cls, source: Path, *, planes: PlaneCount | None = None) -> Self:
         """planes: how many the network was trained with, which the files of the original's trainer do not say"""
         tensors, count = read_predictor(source, planes)
-        task = cls(planes=count).create(ViewSynthesisData().facts())
+        task = cls(planes=count).create(ViewSynthesisData(estimator=ADAMPI_ESTIMATOR).facts())
         load_exactly(task.net, tensors | task.net.normalise.state_dict(prefix="normalise."), source)
         return task
 
@@ -346,9 +319,11 @@ class ViewSynthesis(Task):
     def export_graphs(self) -> dict[str, Graph]:
         size = self.facts["image_size"]
         inputs = {"image": torch.rand(2, 3, *size), "disparity": torch.rand(2, 1, *size)}
+        if self.refine:
+            return {"": Graph(self.net, inputs | {"clues": torch.rand(2, CLUES, *size)}, ["correction"])}
         return {"": Graph(self._network(), inputs, ["colour", "density", "plane_disparity"])}
 
-    def _network(self) -> Predictor:
-        if not isinstance(self.net, Predictor):
+    def _network(self) -> nn.Module:
+        if isinstance(self.net, nn.Identity):
             raise UserError("Without training there is no network to export. Give a checkpoint.")
         return self.net

@@ -1,5 +1,6 @@
 """What predicting is given, for both stages: photos, each with a disparity that is read or estimated."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -9,16 +10,20 @@ import numpy as np
 import pydantic
 import torch
 
+from project.data.decode import inspect
 from project.data.inputs import Input, find_inputs, read_inputs
-from project.data.scan import scan, subfolder
+from project.data.profiles import to_srgb
+from project.data.scan import scan, subfolders
 from project.engine.arguments import named_parameters, validate_arguments
 from project.errors import UserError
 from project.tasks.view_synthesis.disparity import maps
+from project.tasks.view_synthesis.disparity.agreement import aligned
 from project.tasks.view_synthesis.disparity.estimator import Estimator
-from project.tasks.view_synthesis.network import Predictor
-from project.tasks.view_synthesis.rendering.photo3d import Photo3D, sliced
+from project.tasks.view_synthesis.layout import Layout
+from project.tasks.view_synthesis.rendering.framing import cropped_size
 from project.tasks.view_synthesis.rendering.writers import LARGEST
-from project.tasks.view_synthesis.samples import Layout
+
+log = logging.getLogger(__name__)
 
 Side = Annotated[int, pydantic.Field(ge=16, le=LARGEST)]
 Strength = Annotated[float, pydantic.Field(ge=0, le=3)]  # beyond that, a zoom would pass through the nearest plane
@@ -64,9 +69,11 @@ def find_photo_inputs(inputs: Any, disparity: Any, depth: bool) -> list[PhotoInp
 
 
 def _with_folder_maps(source: Path, depth: bool) -> list[PhotoInput]:
-    if not (source.is_dir() and subfolder(source, "disparity", "depth")):
+    if not (source.is_dir() and subfolders(source)):
         return [PhotoInput(photo, None, depth) for photo in find_inputs(source)]
-    layout = Layout.of(source)
+    layout = Layout.of(source, depth)
+    if layout.maps is None and layout.photos.root != source:  # images/ is then one folder of photos among others
+        return [PhotoInput(photo, None, depth) for photo in find_inputs(source)]
     paths = [layout.photos.root / name for name in layout.photos]
     pairs = zip(paths, layout.map_files(), strict=True)
     return [PhotoInput(Input(str(path), path, True), file, depth or layout.depth) for path, file in pairs]
@@ -82,41 +89,52 @@ def _map_in(index: maps.MapFolder, folder: Path, photo: Input) -> Path:
 
 
 def read_rgbd(
-    photo_inputs: Sequence[PhotoInput], size: int | None, facts: dict[str, Any], model: str | None, device: torch.device
+    photo_inputs: Sequence[PhotoInput],
+    size: int | None,
+    facts: dict[str, Any],
+    model: str | None,
+    gives_depth: bool | None,
+    device: torch.device,
+    aspect: float | None = None,
 ) -> Iterator[RGBDImage]:
     """Each readable photo with its disparity.
 
-    `size` is its longest side at most, and `model` the estimator. Both are by default as in training.
+    `size` is its longest side at most, once it is cropped to `aspect`, and `model` the estimator. Both are by default
+    as in training.
     """
     if not facts:
         raise UserError("This model has no weights yet. Fit it, or open a checkpoint with project.load.")
     size = max(facts["image_size"]) if size is None else size
 
     def shrink(image: np.ndarray) -> np.ndarray:
-        return maps.resized(image, maps.shrunk_size(image.shape, size / max(image.shape[:2])))
+        scale = min(size / max(cropped_size(image.shape, aspect)), LARGEST / max(image.shape[:2]))
+        return maps.resized(image, maps.shrunk_size(image.shape, scale))
 
-    estimator = (
-        Estimator(model, None, device) if model else Estimator(facts["estimator"], facts["estimator_depth"], device)
-    )
+    if gives_depth is None and not model:
+        gives_depth = facts["estimator_depth"]
+    estimator = Estimator(model or facts["estimator"], gives_depth, device)
     by_photo = {id(photo_input.photo): photo_input for photo_input in photo_inputs}
-    for photo, image in read_inputs([photo_input.photo for photo_input in photo_inputs], shrink, facts["exif"]):
-        photo_input = by_photo[id(photo)]
-        yield RGBDImage(
-            photo.name, image, estimator(image) if photo_input.map is None else _read_map(photo_input, image)
-        )
+    for photo, pixels in read_inputs([photo_input.photo for photo_input in photo_inputs], shrink, facts["exif"]):
+        photo_input, image = by_photo[id(photo)], to_srgb(pixels, photo.source) if facts.get("srgb") else pixels
+        disparity = estimator(image) if photo_input.map is None else _read_map(photo_input, image, facts["exif"])
+        yield RGBDImage(photo.name, image, disparity)
 
 
-def _read_map(photo_input: PhotoInput, image: np.ndarray) -> np.ndarray:
+def _read_map(photo_input: PhotoInput, image: np.ndarray, exif: bool) -> np.ndarray:
     file = Path(photo_input.map).expanduser() if isinstance(photo_input.map, str | os.PathLike) else None
+    name, source, _ = photo_input.photo
     try:
         values = maps.read_values(file) if file else maps.one_channel(np.asarray(photo_input.map))
         maps.check_upright((len(values), values.shape[1]), (len(image), image.shape[1]))
-        return maps.to_disparity(values, photo_input.depth)
+        disparity = maps.to_disparity(values, photo_input.depth)
     except (maps.MapError, OSError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise UserError(
-            f"Cannot use {file or 'the array'} as the map of {photo_input.photo.name}: {reason}."
-        ) from error
+        raise UserError(f"Cannot use {file or 'the array'} as the map of {name}: {reason}.") from error
+    orientation = inspect(source.read_bytes()).orientation if exif and isinstance(source, Path) else 1
+    disparity, note = aligned(image, disparity, orientation)
+    if note:
+        log.warning("The map of %s %s.", name, note)
+    return disparity
 
 
 def output_paths(photo_inputs: Sequence[PhotoInput], output: Path, ending: str) -> dict[str, Path]:
@@ -140,21 +158,6 @@ def output_paths(photo_inputs: Sequence[PhotoInput], output: Path, ending: str) 
     if clash := next((file for file in files.values() if file.resolve() in sources), None):
         raise UserError(f"{clash} is an input. Choose another --output.")
     return files
-
-
-def make_photo3d(
-    net: torch.nn.Module, rgbd: RGBDImage, scale: float, *, stretch: bool, planes: int, device: torch.device
-) -> Photo3D:
-    """Find the planes at `scale` times the photo's size. Without a predictor, they are cut by the disparity alone."""
-    size = maps.shrunk_size(rgbd.image.shape, scale)
-    image, disparity = maps.resized(rgbd.image, size), maps.resized(rgbd.disparity, size)
-    disparity = maps.sharpened(maps.normalised(disparity) if stretch else disparity)
-    if isinstance(net, Predictor):
-        found = net(as_tensor(image, device), as_tensor(disparity, device))
-        colour, opacity, disparities = found.colour[0], found.opacity()[0], found.disparity[0]
-    else:
-        colour, opacity, disparities = (part.to(device) for part in sliced(image, disparity, planes))
-    return Photo3D.of(colour, opacity, disparities, as_tensor(rgbd.image, device)[0], rgbd.name)
 
 
 def with_defaults(predict: Callable[..., Any], options: dict[str, Any]) -> dict[str, Any]:

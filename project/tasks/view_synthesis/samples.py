@@ -1,5 +1,6 @@
 """Photos with their disparity, as batches of crops that warp-back turns into training samples."""
 
+import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -11,68 +12,43 @@ import torch
 from torch import Tensor
 
 from project.data.decode import Kind
+from project.data.profiles import to_srgb
 from project.data.samples import Batch, Request, Samples
-from project.data.scan import Listing, listed, scan, scan_images, subfolder
 from project.data.splits import Identities, by_position
 from project.data.store.pack import Pack
 from project.data.store.packing import Item, Source
 from project.data.streams import upload
 from project.data.transforms.pipelines import Pipeline, require_rgb
-from project.errors import UserError, format_list
+from project.errors import format_list
 from project.tasks.view_synthesis.disparity import maps
+from project.tasks.view_synthesis.disparity.agreement import aligned
 from project.tasks.view_synthesis.disparity.estimator import Estimator
 from project.tasks.view_synthesis.disparity.maps import Size
+from project.tasks.view_synthesis.layout import Layout
 from project.tasks.view_synthesis.rendering.camera import PoseSampler
 
+log = logging.getLogger(__name__)
+
 _LONGEST = 32  # times the other side
-
-
-class Layout(NamedTuple):
-    """A folder's photos and maps."""
-
-    photos: Listing
-    maps: Listing | None
-    depth: bool  # whether the maps' folder is named so
-
-    @classmethod
-    def of(cls, folder: Path) -> "Layout":
-        """Photos are in `images/` or else in the folder itself, and maps in `disparity/` or `depth/`."""
-        images, measured = subfolder(folder, "images"), subfolder(folder, "disparity", "depth")
-        photos = scan_images(images or folder)
-        if measured is None:
-            return cls(photos, None, False)
-        if images is None:
-            apart = ("disparity/", "depth/")
-            photos = listed(folder, [name for name in photos if not name.lower().startswith(apart)])
-            if not len(photos):
-                raise UserError(f"{folder} has maps but no photos. Put them in {folder / 'images'}.")
-        return cls(photos, scan(measured, maps.MAP_ENDINGS), measured.name.lower() == "depth")
-
-    def map_files(self) -> list[Path | None]:
-        """Each photo's map, if it has one."""
-        if not self.maps:
-            return [None] * len(self.photos)
-        files = list(map(maps.MapFolder.of(self.maps.root, self.maps).find, self.photos))
-        if not any(files):
-            raise UserError(
-                f"No file in {self.maps.root} is named like a photo: it has {format_list(self.maps, 2)}, and the "
-                f"photos are {format_list(self.photos, 2)}. Give each map its photo's name, or remove the folder to "
-                "have them estimated."
-            )
-        return files
 
 
 def map_pack(layout: Layout, photos: Pack, size: Size, depth: bool, antialias: bool, estimator: Estimator) -> Pack:
     """The prepared maps, row for row with `photos`, so that each is checked, resized and sharpened only once."""
     shapes = list(zip(photos.height.tolist(), photos.width.tolist(), strict=True))
 
-    def prepare(file: Path | None, is_depth: bool, shape: Size) -> bytes:
+    notes: list[str] = []
+
+    def prepare(row: int, file: Path | None, given: bool) -> bytes:
+        shape = shapes[row]
         if file is None:
             raise maps.MapError("its photo is unreadable")
         if max(shape) > _LONGEST * min(shape):
             raise maps.MapError(f"its photo is over {_LONGEST} times as long as it is wide; crop it")
-        disparity = maps.to_disparity(maps.read_values(file), is_depth)
+        disparity = maps.to_disparity(maps.read_values(file), given and (depth or layout.depth))
         maps.check_upright((len(disparity), disparity.shape[1]), shape)
+        if given and photos.kind[row] != Kind.UNREADABLE:
+            disparity, note = aligned(photos.image(row), disparity, photos.orientation[row])
+            notes.extend([f"{file} {note}"] if note else [])
         return maps.encode(maps.prepared(disparity, maps.cover_size(shape, size), antialias))
 
     def items() -> Iterable[Item]:
@@ -80,15 +56,17 @@ def map_pack(layout: Layout, photos: Pack, size: Size, depth: bool, antialias: b
         lacking = [row for row, file in enumerate(files) if file is None and photos.kind[row] != Kind.UNREADABLE]
         estimates = dict(zip(lacking, estimator.cached(photos, lacking), strict=True))
         for row, file in enumerate(files):
-            is_depth = file is not None and (depth or layout.depth)
-            yield Item(
-                str(file or photos.path(row)), partial(prepare, file or estimates.get(row), is_depth, shapes[row])
-            )
+            yield Item(str(file or photos.path(row)), partial(prepare, row, file or estimates.get(row), bool(file)))
 
     variant = ("maps", size, depth, antialias, photos.folder.parent.name, photos.exif, estimator.name, estimator.depth)
     fingerprint = (layout.photos.fingerprint, layout.depth, layout.maps and layout.maps.fingerprint, estimator.version)
     room = 2 * size[0] * size[1] * len(photos)
-    return Pack.of(Source(layout.photos.root, variant, fingerprint, room, len(photos), items))
+    pack = Pack.of(Source(layout.photos.root, variant, fingerprint, room, len(photos), items))
+    if notes:
+        log.warning(
+            "%s maps do not suit their photos as they are: %s", f"{len(notes):,}", format_list(sorted(notes), 3)
+        )
+    return pack
 
 
 class FoundPhotos(NamedTuple):
@@ -131,6 +109,7 @@ class Photos(Samples):
     poses: PoseSampler
     make: Callable[[Tensor, Tensor, Tensor, int], Batch]
     antialias: bool = True
+    srgb: bool = False
     pipeline: Pipeline | None = None
 
     @property
@@ -157,6 +136,8 @@ class Photos(Samples):
         row = self.rows[index]
         disparity = maps.decode(self.maps.encoded(row))
         image = maps.resized(self.photos.image(row), (len(disparity), disparity.shape[1]), self.antialias)
+        if self.srgb:
+            image = to_srgb(image, self.photos.path(row))
         if self.pipeline:
             changed = self.pipeline(request.sample_seed(index), image=image.copy(), mask=disparity)
             size = maps.cover_size(require_rgb(changed["image"]).shape[:2], self.size)  # type: ignore[arg-type]

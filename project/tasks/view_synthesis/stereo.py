@@ -95,6 +95,7 @@ class StereoPairs(Samples):
         source, target = (torch.from_numpy(maps.resized(view, size)).permute(2, 0, 1) / 255 for view in (left, right))
         pose = torch.eye(4)
         pose[0, 3] = -largest / (FOCAL * left.shape[1])
-        disparity = torch.from_numpy(maps.sharpened(maps.resized(shifts / largest, size)))[None]
-        pair = {"source": source, "source_disparity": disparity, "target": target, "pose": pose}
+        measured = maps.subsampled(shifts / largest, size)
+        pair = {"source": source, "target": target, "pose": pose, "measured": torch.from_numpy(measured)[None]}
+        pair["source_disparity"] = torch.from_numpy(maps.sharpened(maps.resized(shifts / largest, size)))[None]
         return {name: part[None] for name, part in pair.items()}

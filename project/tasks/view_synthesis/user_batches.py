@@ -42,7 +42,7 @@ def warp_back(batch: Batch, settings: PhotoData, make: Callable[..., Batch], tra
         return make(image, disparity, settings.poses.draw(uniform).to(image.device))
 
 
-def ready_pair(batch: Batch, planes: int) -> Batch:
+def ready_pair(batch: Batch, planes: int, refine: bool) -> Batch:
     """Real pairs. Their disparity is not stretched, since it must keep the scale of the pose's translation."""
     require_parts(batch, "image", "disparity", "target", "pose")
     source, target, pose = _training_images(batch["image"]), _float_images(batch["target"]), batch["pose"]
@@ -57,7 +57,7 @@ def ready_pair(batch: Batch, planes: int) -> Batch:
     with torch.no_grad(), torch.autocast(source.device.type, enabled=False):
         target_disparity = background_filled(warp(source, disparity, pose))[1]
         pair = {"source": source, "source_disparity": disparity, "target": target, "pose": pose}
-        return complete_pair(pair | {"target_disparity": target_disparity}, planes)
+        return complete_pair(pair | {"target_disparity": target_disparity}, planes, refine)
 
 
 def predict_arguments(batch: Batch, settings: PhotoData) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 import pytest
 
 from tests import support
-from tests.tasks.view_synthesis.tiny import TINY
+from tests.tasks.view_synthesis.tiny import REFINE, TINY
 
 
 @pytest.fixture(scope="session")
@@ -15,6 +15,13 @@ def inpainting_run(tmp_path_factory):
 def synthesis_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("view_synthesis")
     support.run("train", *TINY["view_synthesis"], f"run.dir={folder}").succeeded()
+    return folder
+
+
+@pytest.fixture(scope="session")
+def refine_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("refine")
+    support.run("train", *REFINE, f"run.dir={folder}").succeeded()
     return folder
 
 

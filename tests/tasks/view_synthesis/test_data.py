@@ -1,5 +1,6 @@
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -66,6 +67,7 @@ FORMS = {
     "rgba.png": lambda path, d: Image.fromarray((d * 255).round().astype(np.uint8)).convert("RGBA").save(path),
     "palette.png": lambda path, d: Image.fromarray((d * 255).round().astype(np.uint8)).convert("P").save(path),
     "rgb16.png": lambda path, d: cv2.imwrite(path, np.dstack([deep(d / 257)] * 3)),
+    "lossless.webp": lambda path, d: Image.fromarray((d * 255).round().astype(np.uint8)).save(path, lossless=True),
     "float.tif": lambda path, d: Image.fromarray(7 * d).save(path),
     "plain.npy": lambda path, d: np.save(path, 40 * d.astype(np.float64) - 3),
     "batched.npy": lambda path, d: np.save(path, d[None, None].astype(np.float16)),
@@ -237,6 +239,29 @@ def test_estimates_of_depth_are_inverted(depth_model):
     assert estimator.gives_depth(transformers.GLPNConfig())
     assert estimator.gives_depth(transformers.DepthAnythingConfig(depth_estimation_type="metric"))
     assert not estimator.gives_depth(transformers.DepthAnythingConfig())
+    assert estimator.gives_depth(SimpleNamespace(model_type="tipsv2_dpt"))
+    with pytest.raises(UserError, match="estimator_depth"):
+        estimator.gives_depth(SimpleNamespace(model_type="novel"))
+
+
+def test_a_model_of_the_default_estimators_class():
+    import transformers
+
+    stages = {"out_indices": [1, 2, 3, 4], "apply_layernorm": True, "reshape_hidden_states": False}
+    backbone = transformers.Dinov2Config(hidden_size=16, num_hidden_layers=4, num_attention_heads=2, **stages)
+    sizes = {"reassemble_hidden_size": 16, "fusion_hidden_size": 16, "head_hidden_size": 16}
+    config = transformers.DepthAnythingConfig(
+        backbone_config=backbone, neck_hidden_sizes=[16] * 4, initializer_range=0.3, **sizes
+    )
+    torch.manual_seed(0)
+    model = transformers.DepthAnythingForDepthEstimation(config)
+    model.head.conv3.weight.data.abs_()
+    model.save_pretrained("model")
+    resizing = {"size": {"height": 56, "width": 56}, "keep_aspect_ratio": True, "ensure_multiple_of": 14}
+    transformers.DPTImageProcessor(**resizing).save_pretrained("model")
+    found = estimator.Estimator("model")(support.photo())
+    assert found.shape == (48, 64) and found.std() > 0.01
+    assert np.array_equal(found, estimator.Estimator("model", depth=False)(support.photo()))
 
 
 def test_stereo_pairs():

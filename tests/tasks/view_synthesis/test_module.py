@@ -36,6 +36,11 @@ def test_each_phase_changes_only_its_own_parts():
     assert list(changed.values()) == [first, first, second, second, first | second, first | second]
 
 
+def test_sgd_trains_through_the_phases():
+    text = support.run("train", *SYNTHESIS, *BRIEF, "optimizer=sgd", "optimizer.lr=1e-4", "trainer.max_steps=4").text
+    assert "Phase 3" in text and "best.ckpt, from" in text
+
+
 def test_a_run_leaves_scores_and_pictures(synthesis_run, inpainting_run):
     for folder, score in ((synthesis_run, "psnr"), (inpainting_run, "hole_l1")):
         scores = support.metrics(folder)

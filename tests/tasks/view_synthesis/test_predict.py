@@ -11,8 +11,8 @@ import project
 from project.data.formats import video
 from project.errors import UserError
 from project.tasks.view_synthesis import write
-from project.tasks.view_synthesis.rendering.camera import FOCAL, camera_path
-from project.tasks.view_synthesis.rendering.writers import page
+from project.tasks.view_synthesis.rendering.camera import FOCAL
+from project.tasks.view_synthesis.rendering.writers import page, video_cameras
 from tests import support
 from tests.tasks.view_synthesis.scenery import box_scene, decibels, red_centre, write_scenes
 
@@ -39,7 +39,7 @@ def test_without_training_the_box_moves_and_the_wall_closes_behind_it(photo):
     assert uncovered[..., 0].max() < 70 and uncovered.max(2).min() > 0
 
 
-@pytest.mark.parametrize(("ending", "motion"), [("mp4", "swing"), ("GIF", "circle"), ("mp4", "zoom")])
+@pytest.mark.parametrize(("ending", "motion"), [("mp4", "swing"), ("GIF", "circle"), ("mp4", "zoom"), ("mp4", "orbit")])
 def test_videos(photo, ending, motion):
     predict(*BOX, "-o", f"a.{ending}", "--motion", motion, "--strength", 1.5, "--frames", 9, "--fps", 10).succeeded()
     if ending == "mp4":
@@ -47,7 +47,7 @@ def test_videos(photo, ending, motion):
         assert times[-1] == pytest.approx(0.8)
     else:
         frames = [np.array(frame.convert("RGB")) for frame in ImageSequence.Iterator(Image.open("a.GIF"))]
-    for frame, wanted in zip(frames, photo.views(camera_path(motion, 9, 1.5, 64 / 96)), strict=True):
+    for frame, wanted in zip(frames, photo.views(video_cameras(photo, motion, 9, 1.5, None, None)), strict=True):
         assert decibels(frame, wanted) > 24 and np.abs(red_centre(frame) - red_centre(wanted)).max() < 1
 
 
@@ -58,9 +58,12 @@ def test_a_video_of_odd_sides_plays():
 
 
 def test_the_left_eye_sees_near_things_further_right(photo):
-    predict(*BOX, "-o", "a.png", "--strength", 2).succeeded()
+    predict(*BOX, "-o", "a.png", "--strength", 2, "--focus", 0).succeeded()
     left, right = np.split(np.array(Image.open("a.png")), 2, axis=1)
     assert (red_centre(left) - red_centre(right)).tolist() == pytest.approx([0.12 * FOCAL * 64, 0], abs=0.8)
+    predict(*BOX, "-o", "b.png", "--strength", 2).succeeded()
+    left, right = np.split(np.array(Image.open("b.png")), 2, axis=1)
+    assert np.abs(red_centre(left) - red_centre(right)).max() < 0.2 and decibels(left, right) < 35
 
 
 def test_planes_as_arrays(photo, synthesis_run):
@@ -73,9 +76,9 @@ def test_planes_as_arrays(photo, synthesis_run):
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 900), (500, 130)])
-def test_any_shape_is_kept(size, synthesis_run, inpainting_run):
+def test_any_shape_is_kept(size, synthesis_run, refine_run, inpainting_run):
     image, disparity = support.photo(*size), np.random.default_rng(0).random((7, 7))
-    for model in ("view_synthesis", synthesis_run):
+    for model in ("view_synthesis", synthesis_run, refine_run):
         assert project.load(model).predict([image], disparity=[disparity])[0].view((0.1, 0, 0)).shape == image.shape
     assert project.load(inpainting_run).predict(image, disparity=disparity, size=900)[0].image.shape == image.shape
 
@@ -84,7 +87,7 @@ def test_the_page_stands_alone_and_names_stay_text(photo):
     photo.name = '/private/"><b>$x.jpg'
     text = page(photo, 1)
     assert "&quot;&gt;&lt;b&gt;$x.jpg" in text and "<b>" not in text and "private" not in text
-    assert "://" not in text and text.count("data:image/webp") == 2
+    assert "://" not in text and text.count("data:image/webp") == 4
 
 
 def test_a_turned_photo_comes_out_upright(photo):
@@ -131,6 +134,9 @@ def test_mistakes(photo, monkeypatch):
     predict(*support.write_photos("more", 2), *BOX[1:], "-o", "out").refused("2 photos and 1")
     predict("more", "--disparity", "data/disparity", "-o", "out").refused("no map for")
     predict(*BOX, "-o", "a.mp4", "--strength", 9).refused("--strength")
+    for aspect in ("tall", "9:0", "100:1"):
+        predict(*BOX, "-o", "a.gif", "--aspect", aspect).refused("--aspect", "9:16")
+    predict(*BOX, "-o", "a.gif", "--format", "anaglyph").refused(".png")
     predict(*BOX, "-o", "a.png", "--size", 9000).refused("--size")
     for name in BOX[::2]:
         predict(*BOX, "-o", name, "--overwrite").refused("is an input")

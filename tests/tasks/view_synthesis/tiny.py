@@ -27,6 +27,17 @@ TINY = {
     ],
     "inpainting": ["recipe=inpainting/demo", *_SHARED, "model.width=2", "model.blocks=1"],
 }
+REFINE = [
+    "recipe=view_synthesis/refine",
+    "data.demo=15",
+    "data.image_size=64",
+    "data.batch_size=2",
+    "data.augment=null",
+    "model.width=0.25",
+    "trainer.max_steps=4",
+    "trainer.val_check_interval=4",
+    "trainer.precision=32-true",
+]
 # A square map fits a photo of any shape, and spares the download of a depth model.
 _MAP = ["--disparity", str(Path(__file__).with_name("slope.pgm"))]
 PREDICT = {"view_synthesis": _MAP, "inpainting": _MAP}

@@ -24,10 +24,12 @@ from project.tasks.view_synthesis.disparity import maps
 
 log = logging.getLogger(__name__)
 
-DEFAULT_ESTIMATOR = "Intel/dpt-large"
+DEFAULT_ESTIMATOR = "depth-anything/Depth-Anything-V2-Small-hf"
+ADAMPI_ESTIMATOR = "Intel/dpt-large"
 _GIVEN_PIXELS = 2**20  # more than depth models look at
 _KEPT_PIXELS = 2**18
-_METRIC_TYPES = ("zoedepth", "glpn", "depth_pro", "prompt_depth_anything")
+_METRIC_TYPES = ("zoedepth", "glpn", "depth_pro", "prompt_depth_anything", "tipsv2_dpt")
+_RELATIVE_TYPES = ("dpt", "depth_anything")
 
 
 @dataclass
@@ -41,9 +43,9 @@ class Estimator:
     def __call__(self, image: np.ndarray) -> np.ndarray:
         """The disparity of a uint8 photo (H, W, 3), in 0..1, at up to a megapixel."""
         pipeline = _pipeline(self.name, str(self.device))
+        depth = gives_depth(pipeline.model.config) if self.depth is None else self.depth
         with torch.autocast(pipeline.device.type, enabled=False):
             values = pipeline(Image.fromarray(_within(image, _GIVEN_PIXELS)))["predicted_depth"].float().cpu().numpy()
-        depth = gives_depth(pipeline.model.config) if self.depth is None else self.depth
         try:
             return maps.normalised(maps.to_disparity(maps.one_channel(values), depth))
         except maps.MapError as error:
@@ -84,11 +86,13 @@ class Estimator:
 def gives_depth(config: Any) -> bool:
     """Models of relative depth give disparity, and metric ones give depth."""
     backbone = getattr(getattr(config, "backbone_config", None), "model_type", None)
-    return (
-        config.model_type in _METRIC_TYPES
-        or getattr(config, "depth_estimation_type", None) == "metric"
-        or (config.model_type, backbone) == ("dpt", "dinov2")
-    )
+    metric = config.model_type in _METRIC_TYPES or getattr(config, "depth_estimation_type", None) == "metric"
+    if not metric and config.model_type not in _RELATIVE_TYPES:
+        raise UserError(
+            f"It is not known whether a {config.model_type} model gives depth or disparity. Set data.estimator_depth "
+            "to true or false; in predict, add --estimator-depth or --no-estimator-depth."
+        )
+    return metric or (config.model_type, backbone) == ("dpt", "dinov2")
 
 
 def release() -> None:

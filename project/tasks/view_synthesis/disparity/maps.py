@@ -16,6 +16,7 @@ from project.errors import UserError
 
 MAP_ENDINGS = frozenset({".png", ".npy", ".pfm", ".tif", ".tiff", ".pgm", ".jpg", ".jpeg", ".webp"})
 _EDGE = 0.03  # a slope, by Sobel's measure, in a map that spans 0..1
+_LOSSY_TINT = 2  # grey levels by which lossy compression makes the channels of a grey picture differ
 
 Size = tuple[int, int]  # height, width
 
@@ -83,10 +84,14 @@ def one_channel(values: np.ndarray) -> np.ndarray:
     if values.shape[0] * values.shape[1] > MAX_PIXELS:
         raise MapError(f"over {MAX_PIXELS // 10**6} megapixels; shrink it")
     if values.ndim == 3:
-        first, *others = np.moveaxis(values[..., :3], 2, 0)
-        if not all(np.array_equal(first, other, equal_nan=True) for other in others):
+        channels = values[..., :3].astype(np.float32)
+        tint = np.ptp(channels, axis=2) if values.dtype == np.uint8 else None
+        if tint is not None and tint.mean() <= _LOSSY_TINT and tint.max() <= 8 * _LOSSY_TINT:
+            values = channels.mean(2)
+        elif np.array_equal(channels, channels[..., :1].repeat(channels.shape[2], 2), equal_nan=True):
+            values = values[..., 0]
+        else:
             raise MapError("in colour, which shows depth but does not measure it; save the grey values")
-        values = first
     return np.array(values, np.float32)
 
 
@@ -118,6 +123,12 @@ def resized(values: np.ndarray, size: Size, antialias: bool = True) -> np.ndarra
         return values
     shrinks = antialias and size[0] <= values.shape[0] and size[1] <= values.shape[1]
     return cv2.resize(values, size[::-1], interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR)
+
+
+def subsampled(values: np.ndarray, size: Size) -> np.ndarray:
+    """As `resized`, but shrinking picks pixels, since averaging them would turn steps into ramps."""
+    shrinks = size[0] <= values.shape[0] and size[1] <= values.shape[1]
+    return cv2.resize(values, size[::-1], interpolation=cv2.INTER_NEAREST_EXACT) if shrinks else resized(values, size)
 
 
 def cover_size(shape: Size, size: Size) -> Size:

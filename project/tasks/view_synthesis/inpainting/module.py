@@ -24,6 +24,7 @@ from project.tasks.view_synthesis import report, user_batches
 from project.tasks.view_synthesis.convert import load_inpainters
 from project.tasks.view_synthesis.data import InpaintingData
 from project.tasks.view_synthesis.disparity import maps
+from project.tasks.view_synthesis.disparity.estimator import ADAMPI_ESTIMATOR
 from project.tasks.view_synthesis.inpainting.loss import InpaintingWeights, inpainting_loss
 from project.tasks.view_synthesis.inpainting.network import InpaintingGAN
 from project.tasks.view_synthesis.loss import Terms
@@ -221,6 +222,7 @@ class Inpainting(Task):
         disparity: Any = None,
         depth: bool = False,
         estimator: str | None = None,
+        estimator_depth: bool | None = None,
         size: Annotated[int, pydantic.Field(ge=16, le=_LARGEST)] | None = None,
         shift: Annotated[float, pydantic.Field(ge=-1, le=1)] = 0.15,
     ) -> list[Filled]:
@@ -229,10 +231,12 @@ class Inpainting(Task):
         disparity: the photo's map, or a folder of maps named like the photos (default: estimate them)
         depth: the maps hold depth, which is larger where farther
         estimator: the Hugging Face depth model (default: as in training)
+        estimator_depth: whether that model gives depth or disparity (default: by its kind)
         size: the longest side of the output, up to 2048 (default: as in training)
         shift: how far the scene moves to the right, where the nearest thing is 1 away
         """
-        return list(self._predict(find_photo_inputs(inputs, disparity, depth), estimator, size, shift))
+        photo_inputs = find_photo_inputs(inputs, disparity, depth)
+        return list(self._predict(photo_inputs, (estimator, estimator_depth), size, shift))
 
     def predict_to(
         self, inputs: list[str], output: Path, *, format: Literal["png", "npz"] = "png", **options: Any
@@ -241,14 +245,15 @@ class Inpainting(Task):
         options = with_defaults(self.predict, options)
         photo_inputs = find_photo_inputs(inputs, options["disparity"], options["depth"])
         files = output_paths(photo_inputs, output, f".{format}")
-        for filled in self._predict(photo_inputs, options["estimator"], options["size"], options["shift"]):
+        estimator = options["estimator"], options["estimator_depth"]
+        for filled in self._predict(photo_inputs, estimator, options["size"], options["shift"]):
             filled.save(files[filled.name])
 
     def _predict(
-        self, photo_inputs: list[PhotoInput], estimator: str | None, size: int | None, shift: float
+        self, photo_inputs: list[PhotoInput], estimator: tuple[str | None, bool | None], size: int | None, shift: float
     ) -> Iterator[Filled]:
         pose = make_pose(torch.zeros(1, 3), torch.tensor([[float(shift), 0, 0]])).to(self.device)
-        for rgbd in read_rgbd(photo_inputs, size, self.facts, estimator, self.device):
+        for rgbd in read_rgbd(photo_inputs, size, self.facts, *estimator, self.device):
             disparity_map = maps.prepared(rgbd.disparity, (len(rgbd.image), rgbd.image.shape[1]))
             with self.predicting():
                 view = warp(as_tensor(rgbd.image, self.device), as_tensor(disparity_map, self.device), pose)
@@ -259,7 +264,7 @@ class Inpainting(Task):
     @classmethod
     def convert(cls, source: Path) -> Self:
         """Read the folder of the three published generators. Their critics were not published, and start afresh."""
-        task = cls().create(InpaintingData().facts())
+        task = cls().create(InpaintingData(estimator=ADAMPI_ESTIMATOR).facts())
         load_inpainters(task.net.inpainter, source)
         return task
 

@@ -8,7 +8,7 @@ Products are written out, because a matrix multiplication may run in bfloat16 or
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 
 FOCAL = 0.58
 
-Motion = Literal["swing", "circle", "zoom"]
+Motion = Literal["swing", "circle", "zoom", "vertical", "dolly", "orbit"]
 Triple = tuple[float, float, float]
 
 
@@ -33,7 +33,7 @@ def rotate(pose: Tensor, x: Tensor, y: Tensor, z: Tensor | float) -> list[Tensor
 
 
 def make_pose(axis_angle: Tensor, translation: Tensor) -> Tensor:
-    """PoseSampler from rotation vectors (N, 3), in radians, and translations (N, 3)."""
+    """Poses from rotation vectors (N, 3), in radians, and translations (N, 3)."""
     angle = axis_angle.norm(dim=1, keepdim=True)
     axis = axis_angle / (angle + 1e-7)
     identity = torch.eye(3, device=axis.device).expand(len(axis), 3, 3)
@@ -52,6 +52,30 @@ def _joined(rotation: Tensor, translation: Tensor) -> Tensor:
     return torch.cat([torch.cat([rotation, translation[..., None]], 2), last], 1)
 
 
+class Cameras(NamedTuple):
+    """N views of a photo. Here x and y are in sides of a picture, from its centre: `FOCAL` times those of space.
+
+    A ray meets the disparity d at the photo's point a + d (origin_xy - a origin_z), where a is its x / z and y / z.
+    """
+
+    rays: Tensor  # (N, 3, 3): from a view's (x, y, 1) to the direction of its ray
+    origins: Tensor  # (N, 3)
+
+    @classmethod
+    def of(cls, poses: Tensor) -> "Cameras":
+        """From poses (N, 4, 4), or translations (N, 3)."""
+        poses = poses.float()
+        back = invert(make_pose(torch.zeros_like(poses), poses) if poses.ndim == 2 else poses)
+        units = torch.tensor([FOCAL, FOCAL, 1], device=poses.device)
+        return cls(back[:, :3, :3] * (units[:, None] / units), back[:, :3, 3] * units)
+
+    def to(self, device: torch.device) -> "Cameras":
+        return Cameras(self.rays.to(device), self.origins.to(device))
+
+    def split(self, count: int) -> list["Cameras"]:
+        return list(map(Cameras, self.rays.split(count), self.origins.split(count)))
+
+
 @dataclass(frozen=True)
 class PoseSampler:
     """Random poses. Each component is half to all of its range, with its sign: 1, -1, or 0 for either."""
@@ -60,7 +84,7 @@ class PoseSampler:
     signs: tuple[int, ...]
 
     def draw(self, uniform: np.ndarray) -> Tensor:
-        """PoseSampler from draws (N, 12) in [0, 1)."""
+        """Poses from draws (N, 12) in [0, 1)."""
         signs = np.where(self.signs, self.signs, np.where(uniform[:, 6:] < 0.5, -1, 1))
         components = torch.from_numpy(signs * np.array(self.ranges) * (1 + uniform[:, :6]) / 2).float()
         return make_pose(components[:, 3:], components[:, :3])
@@ -75,5 +99,8 @@ def camera_path(motion: Motion, frames: int, strength: float = 1.0, aspect: floa
         "swing": (0.14 * sin, zero, 0.1 * (cos - 1)),
         "circle": (radius * cos, radius * aspect * sin, zero),
         "zoom": (zero, zero, 0.15 * (cos - 1)),
+        "vertical": (zero, radius * aspect * sin, zero),
+        "dolly": (zero, zero, 0.12 * (cos - 1)),
+        "orbit": (radius * sin, radius * aspect * cos / 2, zero),
     }
     return strength * torch.stack(paths[motion], 1)

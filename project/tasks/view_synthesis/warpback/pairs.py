@@ -11,6 +11,7 @@ from torch import Tensor
 from project.tasks.view_synthesis.disparity.clusters import imitation_target
 from project.tasks.view_synthesis.rendering.camera import invert
 from project.tasks.view_synthesis.rendering.mesh import Warp, visibility, warp
+from project.tasks.view_synthesis.slicing.photos import untrained_views
 from project.tasks.view_synthesis.warpback.fill import fill_from_background, merge
 from project.tasks.view_synthesis.warpback.inpainter import Inpainter, canny, grey
 
@@ -60,6 +61,7 @@ class PairMaker:
     inpainter: Inpainter | None = None
     poisson: bool = True
     planes: int = 32
+    refine: bool = False
 
     def __call__(self, image: Tensor, disparity: Tensor, pose: Tensor, threads: int = 1) -> dict[str, Tensor]:
         """`pose` leads from the photo to the source. The one in the result leads back."""
@@ -69,11 +71,17 @@ class PairMaker:
         else:
             source, source_disparity = inpainted(there, self.inpainter.to(image.device), self.poisson, threads)
         pair = {"source": source, "source_disparity": source_disparity, "target": image, "target_disparity": disparity}
-        return complete_pair(pair | {"pose": back}, self.planes)
+        return complete_pair(pair | {"pose": back}, self.planes, self.refine, threads)
 
 
-def complete_pair(pair: dict[str, Tensor], planes: int) -> dict[str, Tensor]:
-    """Add what the loss needs: where the source hides the target, and the disparities that planes are drawn to."""
+def complete_pair(pair: dict[str, Tensor], planes: int, refine: bool = False, threads: int = 1) -> dict[str, Tensor]:
+    """Add what the loss needs.
+
+    To `refine`, that is the view without training. For AdaMPI, it is where the source hides the target, and the
+    disparities that planes are drawn to.
+    """
+    if refine:
+        return _one_layout(pair | untrained_views(pair, planes, threads))
     source, disparity = pair["source"], pair["source_disparity"]
     imitation = np.stack([imitation_target(one, planes) for one in disparity.cpu().numpy()])
     occlusion = (~warp(source, disparity, pair["pose"]).known).float()
