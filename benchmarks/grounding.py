@@ -127,6 +127,7 @@ def main() -> None:
         print(latency(arguments.source, arguments.image))
         return
     runs: dict[str, tuple[list[str], int | None]] = {f"{count} photos": ([_SMALL], count) for count in (50, 100, 200)}
+    runs["100 photos, no mirroring"] = [_SMALL, "data.flip=0"], 100
     if arguments.study == "parts":
         runs = {name: ([*overrides, "trainer.max_epochs=8"], None) for name, overrides in _PARTS.items()}
     for name, run in runs.items():
