@@ -77,9 +77,14 @@ def _rows(file: Path, form: TableForm) -> list[tuple[int, dict[str, str]]]:
     except MissingColumns:
         raise missing from None
     others = [column for _, row in rows[:1] for column in row if column.startswith(OTHER)]
-    flags = {row[column] for _, row in rows for column in others}
-    if not others or (len(others) > 1 and not flags <= {"0", "1", "0.0", "1.0"}):
+    if not others:
         raise missing
+    for line, row in rows if len(others) > 1 else ():
+        if odd := [column for column in others if not re.fullmatch(r"[01](\.0*)?", row[column])]:
+            raise UserError(
+                f"{file} has no column named label, nor a 0 or 1 for each class: on line {line}, "
+                f"{odd[0].removeprefix(OTHER)} is {row[odd[0]]!r}. Correct that, or set data.label_column."
+            )
     for _, row in rows:
         cells = {column.removeprefix(OTHER): row.pop(column) for column in others}
         row["label"] = "".join(cells.values()) if len(cells) == 1 else joined(n for n in cells if float(cells[n]))

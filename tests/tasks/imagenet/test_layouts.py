@@ -64,6 +64,12 @@ def test_columns_of_other_names():
     assert read(path_column="photo", label_column="animal").classes == ["cat", "dog"]
 
 
+def test_a_stray_cell_among_columns_of_classes_is_named():
+    write("train", "train.csv", ["id,cat,dog", "000,1,0", "001,0,n/a"])
+    with pytest.raises(UserError, match="line 3, dog is 'n/a'"):
+        read()
+
+
 def test_an_id_that_fits_two_files_is_refused():
     write(*TABLES["Kaggle"])
     write_photos("root/train", 1, seed=2, name="{:03}.png")
