@@ -88,8 +88,6 @@ def build_run(config: Config) -> Run:
         if reason:
             log.info(reason)
         folder = trainer.folder
-        if folder.last.exists() and locate(config["data"]["_target_"], DataModule).former_defaults:
-            _keep_former_defaults(config, read_checkpoint(folder.last)[ENTRY]["config"])
         model, data = _model(config), _data(config["data"], trainer)
         config["data"]["root"] = data.arguments["root"]
         stored = None
@@ -172,15 +170,6 @@ def _untrained(config: Config, published_data: Callable[[str], Config]) -> Task:
     data |= {key: model.facts[key] for key in data.keys() & model.facts.keys()} | {"_target_": target}
     config.update(task=task, data=data | config["data"], model=to_builtin(model.hparams))
     return model
-
-
-def _keep_former_defaults(config: Config, stored: Config | None) -> None:
-    """Let a run go on with a default that has changed since it began."""
-    kind = locate(config["data"]["_target_"], DataModule)
-    for key, former in kind.former_defaults.items():
-        if stored and stored["data"].get(key) == former and config["data"][key] == constructor_defaults(kind)[key]:
-            config["data"][key] = former
-            log.info(f"This run began with data.{key}={former}, and keeps it.")
 
 
 def _model(config: Config) -> Task:

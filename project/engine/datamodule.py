@@ -60,7 +60,6 @@ class DataModule(LightningDataModule):
 
     of_root: ClassVar[tuple[str, ...]] = ()  # keys that describe one root, so that scoring another resets them to None
     root_may_be_file: ClassVar[bool] = False
-    former_defaults: ClassVar[dict[str, Any]] = {}  # which a run that began with them keeps when it resumes
     sample_keys: ClassVar[tuple[str, ...]] = ("image",)  # the names of a tuple's parts, in the user's own Dataset
 
     root: PathLike | InstanceOf[Dataset] | dict[str, InstanceOf[Dataset]] | None = None

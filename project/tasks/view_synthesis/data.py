@@ -24,7 +24,7 @@ from project.engine.datamodule import DataModule
 from project.errors import UserError
 from project.files import PathLike, absolute
 from project.tasks.view_synthesis.disparity import maps
-from project.tasks.view_synthesis.disparity.estimator import ADAMPI_ESTIMATOR, DEFAULT_ESTIMATOR, Estimator
+from project.tasks.view_synthesis.disparity.estimator import DEFAULT_ESTIMATOR, Estimator
 from project.tasks.view_synthesis.layout import Layout
 from project.tasks.view_synthesis.network import SMALLEST, STRIDE
 from project.tasks.view_synthesis.rendering.camera import PoseSampler
@@ -53,7 +53,6 @@ class PhotoData(DataModule):
     """
 
     of_root = ("val_root",)
-    former_defaults = {"estimator": ADAMPI_ESTIMATOR}
     sample_keys: ClassVar[tuple[str, ...]] = ("image", "disparity")
 
     image_size: PositiveInt | tuple[PositiveInt, PositiveInt] = (256, 384)  # type: ignore[assignment]
