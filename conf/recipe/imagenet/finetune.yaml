@@ -16,6 +16,7 @@ data:
   batch_size: 16
   val_batch_size: 16
   min_area: 0.5
+  crop_chance: 0.5 # on crops alone, a network can forget the whole images that it is scored on
   flip: 0.0
 
 optimizer:

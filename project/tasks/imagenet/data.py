@@ -42,7 +42,7 @@ class ImageNetData(DataModule):
     class_file: names for numbered labels, one a line, or the word `imagenet`.
     balanced: draw each class equally often.
     val_size, val_resize: the validation view and the short side before its crop; by default `image_size` and 8/7 of it.
-    min_area: the smallest random crop's share of the image.
+    min_area, crop_chance: the smallest random crop's share of the image, and the chance of one.
     shift: in place of random crops, move the whole image by up to this many pixels.
     flip, erasing: their chances. By default half the images are flipped, unless a class is named after a side.
     policy: TrivialAugmentWide, or RandAugment with `policy_steps` operations at `policy_level` of 30.
@@ -67,6 +67,7 @@ class ImageNetData(DataModule):
     val_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
     val_resize: PositiveInt | None = None
     min_area: Fraction = 0.08
+    crop_chance: Fraction = 1.0
     shift: NonNegativeInt | None = None
     flip: Fraction | None = None
     policy: Literal["trivial", "rand"] | None = None

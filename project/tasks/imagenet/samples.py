@@ -53,6 +53,7 @@ class Augmentation:
     """The fields of `ImageNetData` that have these names. The user's `pipeline` replaces crop, flip and policy."""
 
     min_area: float
+    crop_chance: float
     shift: int | None
     flip: float
     policy: str | None
@@ -126,6 +127,9 @@ class TrainingViews(Views):
         draws = request.uniform("crop", windows.RANDOM_DRAWS)
         if settings.shift is None:
             chosen = framing.random_windows(*sizes, draws, settings.min_area, settings.flip)
+            if settings.crop_chance < 1:
+                whole = request.uniform("whole", 1)[:, 0] >= settings.crop_chance
+                chosen[whole, : windows.FLIP] = framing.plain_windows(*sizes)[whole, : windows.FLIP]
         else:
             chosen = framing.plain_windows(*sizes)
             chosen[:, windows.FLIP] = draws[:, 2] < settings.flip

@@ -186,6 +186,13 @@ def test_sides_are_not_flipped_by_default(names, flip):
     assert read().training.augmentation.flip == flip
 
 
+def test_some_training_views_are_the_scored_ones():
+    write_classes({"x": 20, "yy": 20})
+    data = read(resize="squash", crop_chance=0.5, flip=0, val_fraction=0)
+    views, plain = (data.fetch(samples, range(40))["image"] for samples in (data.training, data.plain_training()))
+    assert 12 <= (views == plain).flatten(1).all(1).sum() <= 28
+
+
 def test_balanced_sampling_and_weights():
     write_classes({"common": 36, "rare": 4})
     samples = read(balanced=True, val_fraction=0).training
