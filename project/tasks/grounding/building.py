@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 
 from project.engine.backbones import Normalise
-from project.engine.task import Facts
+from project.engine.task_hooks import Facts
 from project.errors import UserError
 from project.tasks.grounding.network import anchors
 from project.tasks.grounding.network.context import BRANCHES

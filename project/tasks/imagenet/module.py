@@ -25,7 +25,7 @@ from project.engine.optim.optimizer import ParameterGroup
 from project.engine.pretrained import LARGE_SET, finetune_or_scratch
 from project.engine.recipes import RecipeChoice, Situation
 from project.engine.scoring import Metrics, Rows
-from project.engine.task import Facts, Graph, Settings
+from project.engine.task_hooks import Facts, Graph, Settings
 from project.engine.user_data import UserBatches, check_images, require_parts
 from project.errors import SharedError, UserError, format_list
 from project.files import PathLike

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from project.engine.task import Graph
+from project.engine.task_hooks import Graph
 from project.tasks.polygon.dense.network import DenseNet
 from project.tasks.polygon.network import Pix2Poly
 

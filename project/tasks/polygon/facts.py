@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from project.engine.task import Facts
+from project.engine.task_hooks import Facts
 from project.engine.user_data import UserBatches, check_images
 from project.errors import UserError
 from project.tasks.polygon.data import PolygonData

@@ -22,7 +22,8 @@ from project.engine.intervals import Interval
 from project.engine.optim.optimizer import ParameterGroup
 from project.engine.recipes import RecipeChoice, Situation
 from project.engine.scoring import Metrics, Rows
-from project.engine.task import Facts, Graph, Settings, Task
+from project.engine.task import Task
+from project.engine.task_hooks import Facts, Graph, Settings
 from project.engine.user_data import UserBatches
 from project.errors import UserError
 from project.files import PathLike

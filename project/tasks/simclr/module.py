@@ -34,7 +34,7 @@ from project.engine.optim.layers import FineTuning
 from project.engine.optim.optimizer import ParameterGroup
 from project.engine.recipes import RecipeChoice, Situation
 from project.engine.scoring import Metrics, Rows, Scorer
-from project.engine.task import Facts, Graph, Settings
+from project.engine.task_hooks import Facts, Graph, Settings
 from project.engine.user_data import UserBatches, check_images
 from project.files import PathLike
 from project.tasks.simclr import defaults, methods, report, user_views

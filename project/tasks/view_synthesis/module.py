@@ -23,7 +23,7 @@ from project.engine.checkpoint.weights import load_exactly
 from project.engine.intervals import Interval, mean_interval
 from project.engine.recipes import RecipeChoice, Situation
 from project.engine.scoring import Rows
-from project.engine.task import Facts, Graph, Settings
+from project.engine.task_hooks import Facts, Graph, Settings
 from project.engine.user_data import UserBatches
 from project.errors import SharedError, UserError
 from project.files import PathLike

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from project.data import pictures, seeding
 from project.data.samples import Batch
-from project.engine.task import Facts
+from project.engine.task_hooks import Facts
 from project.engine.user_data import check_images, require_parts
 from project.errors import UserError
 from project.tasks.view_synthesis.data import PhotoData

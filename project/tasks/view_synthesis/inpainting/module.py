@@ -16,7 +16,8 @@ from project.engine.arguments import validated
 from project.engine.intervals import Interval, mean_interval
 from project.engine.optim.optimizer import ParameterGroup
 from project.engine.scoring import Rows
-from project.engine.task import Facts, Graph, Settings, Task
+from project.engine.task import Task
+from project.engine.task_hooks import Facts, Graph, Settings
 from project.engine.user_data import UserBatches
 from project.errors import SharedError, UserError
 from project.files import PathLike, write_arrays
