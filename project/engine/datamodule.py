@@ -94,6 +94,9 @@ class DataModule(LightningDataModule):
         self._testing: Self | None
         self._forget_data()
 
+    def __str__(self) -> str:
+        return repr(self)  # Lightning's own builds every loader, and takes only DataLoaders
+
     # What a task provides.
 
     def read(self, root: Path, training: bool) -> None:

@@ -57,6 +57,11 @@ def test_tables_beside_an_unlabelled_test_folder(layout):
     assert labels_by_file(data) == {f"{number:03}.jpg": number % 2 for number in range(12)}
 
 
+def test_the_data_module_can_be_printed():
+    write(*TABLES["Kaggle"])
+    assert "root='root'" in str(read())
+
+
 def test_columns_of_other_names():
     write("train", "train.csv", ["photo,animal,age", *(f"{row},3" for row in ROWS)])
     with pytest.raises(UserError, match=r"data\.path_column"):
