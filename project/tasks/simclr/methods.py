@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from project.engine.distributed import all_reduce_sum, gather_across_ranks
 from project.tasks.simclr.loss import byol_loss, dino_loss, distillation_loss, nt_xent, unit
@@ -103,9 +104,9 @@ class DINO(MomentumMethod):
 
     def loss(self, net: Any, features: torch.Tensor, inputs: dict[str, torch.Tensor], ranks: Ranks) -> torch.Tensor:
         count = len(features) // 2
-        projections = net.head(
-            torch.cat([features, net(inputs["local_views"])]) if "local_views" in inputs else features
-        )
+        if "local_views" in inputs:
+            features = torch.cat([features, _without_tracking(net, inputs["local_views"])])
+        projections = net.head(features)
         with torch.no_grad():
             targets = self.target(net.normalise(inputs["views"]))
         with torch.autocast(features.device.type, enabled=False):
@@ -115,6 +116,17 @@ class DINO(MomentumMethod):
             mean = all_reduce_sum(teacher.mean(0)) / ranks.world if ranks.world > 1 else teacher.mean(0)
             self.centre.lerp_(mean, 1 - _CENTRE_MOMENTUM)
             return dino_loss(student.unflatten(0, (-1, count)), centred.unflatten(0, (2, count)))
+
+
+def _without_tracking(net: Any, images: torch.Tensor) -> torch.Tensor:
+    """The features of small crops. Batch norm's running statistics must stay those of full views, as in predicting."""
+    norms = [(module, module.momentum) for module in net.backbone.modules() if isinstance(module, _BatchNorm)]
+    for module, _ in norms:
+        module.momentum = 0.0
+    features = net(images)
+    for module, momentum in norms:
+        module.momentum = momentum
+    return features
 
 
 class Distillation(Method):

@@ -109,6 +109,13 @@ def test_the_target_starts_as_the_weights_and_then_trails_them():
     assert 0 < (target - start).norm() < 0.02 * (model.net.backbone.conv1.weight - start).norm()
 
 
+def test_small_crops_leave_the_running_statistics_alone():
+    for count in (0, 3):
+        settings = [*SMALL, *METHODS["dino"], f"model.local_views={count}", "trainer.max_steps=1"]
+        run("train", *settings, f"run.dir=run{count}").succeeded()
+    assert torch.equal(*(weights(name)["net.backbone.bn1.running_var"] for name in ("run0", "run3")))
+
+
 def test_the_best_checkpoint_is_never_worse_than_the_start():
     settings = ["data.demo=120", "data.image_size=32", "model.weights=teacher.pth", "trainer.max_epochs=1"]
     assert "At the start" in run("train", "recipe=simclr/finetune", *settings, "run.dir=run").succeeded().text
