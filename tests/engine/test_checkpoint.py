@@ -106,7 +106,7 @@ def test_warm_start_has_a_fresh_optimiser_and_lists_what_did_not_load(trained):
     assert "not used: probe.weight, probe.bias" in text
     name = "net.backbone.conv1.weight"
     assert torch.equal(weights("run")[name], weights(trained)[name])
-    run("train", *start, "model.backbone_args=null").refused("model.backbone")
+    run("train", *start, "model.backbone=resnet18", "model.backbone_args=null").refused("model.backbone")
 
 
 def test_another_split_changes_the_prefix(trained):

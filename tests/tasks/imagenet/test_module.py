@@ -145,6 +145,7 @@ def test_a_pretrained_head_is_matched_by_wordnet_id(published):
     for name in (ids[700], ids[5]):
         write_photos(f"root/{name}", 3)
     common = ["task=imagenet", "model.weights=pretrained", "data.root=root", "data.image_size=32"]
+    common.append("model.backbone=resnet18")
     run("evaluate", *common, "run.dir=scores").succeeded()
     assert metrics("scores")["val/top1"] == 0.5
     write_photos("root/zebra", 3)

@@ -96,7 +96,7 @@ def test_old_runs_and_original_recipes_keep_their_estimator():
     stored = Path(__file__).parents[2] / "engine/format_1/view_synthesis"
     shutil.copytree(stored, "view_synthesis")
     arguments = (stored / "arguments.txt").read_text().split()
-    assert compose("train", arguments)["data"]["estimator"] == DEFAULT_ESTIMATOR
+    assert compose("train", [*arguments, "run.dir=new"])["data"]["estimator"] == DEFAULT_ESTIMATOR
     support.run("train", *arguments, "trainer.max_epochs=2").succeeded()
     assert yaml.safe_load(Path("view_synthesis/config.yaml").read_text())["data"]["estimator"] == ADAMPI_ESTIMATOR
     assert project.load("view_synthesis").facts["estimator"] == ADAMPI_ESTIMATOR
