@@ -6,7 +6,7 @@ defaults:
 
 hydra:
   launcher:
-    nodes: ${trainer.num_nodes}
+    nodes: ${oc.select:trainer.num_nodes,1}
     tasks_per_node: ${trainer.devices}
     gpus_per_node: ${trainer.devices}
     cpus_per_task: 12
