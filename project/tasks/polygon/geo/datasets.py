@@ -27,7 +27,7 @@ _DRIVERS = (  # noqa: SIM905
     "GTiff PNG JPEG WEBP BMP GIF PNM JP2OpenJPEG JP2KAK JP2ECW ECW MrSID HFA NITF ENVI EHdr GenBin PAux LAN PCIDSK KEA "
     "GPKG MBTiles netCDF HDF5Image RST SAGA RRASTER RMF AAIGrid"
 ).split()
-_BLOCK_CACHE = 64 << 20  # bytes; GDAL's own default grows with the machine
+_BLOCK_CACHE = 32 << 20  # bytes; GDAL's own default grows with the machine
 _EQUATOR = 2 * math.pi * 6_378_137
 _XYZ_NAMES = [
     re.compile(r"(?:^|/)OAM-(?P<x>\d+)-(?P<y>\d+)-(?P<z>\d+)[^/\d]*$"),
