@@ -1,5 +1,5 @@
 # @package _global_
-# A narrow LBYL-Net on generated scenes of three to five shapes. docs/grounding.md has its result, measured here.
+# A narrow LBYL-Net on generated scenes of three to five shapes. docs/results.md has its result, measured here.
 #   python -m project.train recipe=grounding/demo
 defaults:
   - override /task: grounding

@@ -1,5 +1,5 @@
 # @package _global_
-# grounding/small on DINOv2-S and MiniLM (both Apache-2.0), an eighth of its size. docs/grounding.md has its result.
+# grounding/small on DINOv2-S and MiniLM (both Apache-2.0), an eighth of its size. docs/results.md has its result.
 #   python -m project.train recipe=grounding/light data.root=DIR
 defaults:
   - grounding/small

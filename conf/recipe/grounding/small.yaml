@@ -1,5 +1,5 @@
 # @package _global_
-# A small head on SigLIP 2's frozen image and text towers (Apache-2.0). docs/grounding.md has its results, measured here.
+# A small head on SigLIP 2's frozen image and text towers (Apache-2.0). docs/results.md has its results, measured here.
 #   python -m project.train recipe=grounding/small data.root=DIR
 defaults:
   - override /task: grounding

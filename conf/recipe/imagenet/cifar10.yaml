@@ -1,6 +1,6 @@
 # @package _global_
 # ResNet-18 with a small stem for 30 epochs, with flips, shifts and a one-cycle rate. The settings are our own.
-# The full run is not measured here; docs/imagenet.md has a short one on a CPU.
+# The full run is not measured here; docs/results.md has a short one on a CPU.
 #   python -m project.train recipe=imagenet/cifar10 data.root=CIFAR10
 defaults:
   - override /task: imagenet

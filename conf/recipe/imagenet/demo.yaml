@@ -1,5 +1,5 @@
 # @package _global_
-# A narrow ResNet-10 on generated scenes, whose class is the pattern on their shapes. docs/imagenet.md has its result.
+# A narrow ResNet-10 on generated scenes, whose class is the pattern on their shapes. docs/results.md has its result.
 #   python -m project.train recipe=imagenet/demo
 defaults:
   - override /task: imagenet

@@ -1,6 +1,6 @@
 # @package _global_
 # From pretrained weights: the head is fitted first, and then the layers are tuned gently. It is the default on a small set.
-# The backbone, image size and epochs follow the weights, data and device. docs/imagenet.md has its results.
+# The backbone, image size and epochs follow the weights, data and device. docs/results.md has its results.
 #   python -m project.train recipe=imagenet/finetune data.root=FOLDER [model.backbone=NAME | model.weights=FILE]
 defaults:
   - override /task: imagenet

@@ -1,5 +1,5 @@
 # @package _global_
-# Narrow inpainters on generated scenes of layered shapes. docs/view_synthesis.md has their measured result.
+# Narrow inpainters on generated scenes of layered shapes. docs/results.md has their measured result.
 #   python -m project.train recipe=inpainting/demo
 defaults:
   - override /task: inpainting

@@ -1,5 +1,5 @@
 # @package _global_
-# Four convolutions and two decoder layers on generated scenes, cut into tiles. docs/polygon.md has its result.
+# Four convolutions and two decoder layers on generated scenes, cut into tiles. docs/results.md has its result.
 #   python -m project.train recipe=polygon/demo
 defaults:
   - override /task: polygon

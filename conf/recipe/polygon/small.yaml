@@ -1,5 +1,5 @@
 # @package _global_
-# The dense head on a pretrained ConvNeXt-Pico (Apache-2.0), for a few hundred buildings. docs/polygon.md has results.
+# The dense head on a pretrained ConvNeXt-Pico (Apache-2.0), for a few hundred buildings. docs/results.md has results.
 #   python -m project.train recipe=polygon/small data.root=FOLDER
 defaults:
   - polygon/dense

@@ -1,6 +1,6 @@
 # @package _global_
 # ResNet-18 with a small stem for 100 epochs, with Google's CIFAR views (half-strength jitter, no blur).
-# The full run is not measured here; docs/simclr.md has a short one on a CPU.
+# The full run is not measured here; docs/results.md has a short one on a CPU.
 #   python -m project.train recipe=simclr/cifar10 data.root=CIFAR10
 defaults:
   - override /task: simclr

@@ -1,5 +1,5 @@
 # @package _global_
-# A narrow ResNet-10 of stride 8 on generated scenes, whose class is the pattern on their shapes. docs/simclr.md has its result.
+# A narrow ResNet-10 of stride 8 on generated scenes, whose class is the pattern on their shapes. docs/results.md has its result.
 #   python -m project.train recipe=simclr/demo
 defaults:
   - override /task: simclr

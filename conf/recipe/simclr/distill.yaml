@@ -1,5 +1,5 @@
 # @package _global_
-# A network of your choice learns a frozen teacher's features. The settings are our own. docs/simclr.md has a result.
+# A network of your choice learns a frozen teacher's features. The settings are our own. docs/results.md has a result.
 #   python -m project.train recipe=simclr/distill data.root=FOLDER [model.backbone=NAME] [model.teacher=NAME]
 defaults:
   - override /task: simclr

@@ -1,5 +1,5 @@
 # @package _global_
-# A narrow predictor of 6 planes on generated scenes of layered shapes. docs/view_synthesis.md has its measured result.
+# A narrow predictor of 6 planes on generated scenes of layered shapes. docs/results.md has its measured result.
 #   python -m project.train recipe=view_synthesis/demo
 defaults:
   - override /task: view_synthesis

@@ -1,5 +1,5 @@
 # @package _global_
-# A small network that corrects the planes that need no training. docs/view_synthesis.md has its measured result.
+# A small network that corrects the planes that need no training. docs/results.md has its measured result.
 #   python -m project.train recipe=view_synthesis/refine data.root=DIR
 defaults:
   - override /task: view_synthesis
