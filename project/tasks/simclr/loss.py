@@ -27,10 +27,17 @@ def byol_loss(predictions: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return (unit(predictions) - unit(targets).roll(len(targets) // 2, 0)).square().sum(1).mean()
 
 
+def balanced_assignments(logits: torch.Tensor, iterations: int = 3) -> torch.Tensor:
+    """Log-probabilities (N, K) under which a batch uses all K prototypes about equally, by Sinkhorn-Knopp."""
+    for _ in range(iterations):
+        logits = logits.log_softmax(0).log_softmax(1)
+    return logits
+
+
 def dino_loss(student: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
     """The mean cross-entropy of each of the teacher's views (2, N, K) with the student's other views (V, N, K).
 
-    Both are logits, already centred and divided by their temperatures.
+    Both are logits, already balanced and divided by their temperatures.
     """
     wanted, given = teacher.softmax(-1), student.log_softmax(-1)
     all_pairs, same_view = (wanted.sum(0) * given.sum(0)).sum(-1), (wanted * given[:2]).sum((0, -1))

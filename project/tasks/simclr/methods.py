@@ -1,7 +1,7 @@
 """What each self-supervised method adds to the encoder: its further networks, its state, and its loss.
 
-SimCLR is by Chen et al. (2020), BYOL by Grill et al. (2020) and DINO by Caron et al. (2021). Distillation over a queue
-follows SEED (Fang et al., 2021) and lightly-train.
+SimCLR is by Chen et al. (2020), BYOL by Grill et al. (2020) and DINO by Caron et al. (2021), with the Sinkhorn-Knopp
+centring of DINOv2 (Oquab et al., 2023). Distillation over a queue follows SEED (Fang et al., 2021) and lightly-train.
 """
 
 import copy
@@ -13,10 +13,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from project.engine.distributed import all_reduce_sum, gather_across_ranks
-from project.tasks.simclr.loss import byol_loss, dino_loss, distillation_loss, nt_xent, unit
+from project.engine.distributed import gather_across_ranks
+from project.tasks.simclr.loss import balanced_assignments, byol_loss, dino_loss, distillation_loss, nt_xent, unit
 
-_TEACHER_TEMPERATURE, _CENTRE_MOMENTUM = 0.04, 0.9
+_TEACHER_TEMPERATURE = 0.05
+_FROZEN_PROTOTYPE_STEPS = 1250  # the paper's first epoch. A short run learns far more if they stay fixed
 
 
 class Ranks(NamedTuple):
@@ -34,6 +35,10 @@ class Method(nn.Module):
 
     def follow(self, net: Any, step: int | None, total: int = 1) -> None:
         """Called after each step, of `total`; and with `None` after a warm start."""
+
+    def frozen(self, step: int) -> list[nn.Parameter]:
+        """The parameters that this step leaves as they are."""
+        return []
 
 
 class Contrast(Method):
@@ -83,8 +88,6 @@ class BYOL(MomentumMethod):
 
 
 class DINO(MomentumMethod):
-    centre: torch.Tensor
-
     def __init__(
         self,
         backbone: nn.Module,
@@ -97,7 +100,9 @@ class DINO(MomentumMethod):
         super().__init__(backbone, head, momentum)
         self.temperature, self.prototypes = temperature, nn.Linear(projection, prototypes, bias=False)
         self.target_prototypes = copy.deepcopy(self.prototypes).requires_grad_(False)
-        self.register_buffer("centre", torch.zeros(prototypes))
+
+    def frozen(self, step: int) -> list[nn.Parameter]:
+        return list(self.prototypes.parameters()) if step < _FROZEN_PROTOTYPE_STEPS else []
 
     def averaged(self, net: Any) -> tuple[list[nn.Module], list[nn.Module]]:
         return [self.target, self.target_prototypes], [net.backbone, net.head, self.prototypes]
@@ -111,11 +116,9 @@ class DINO(MomentumMethod):
             targets = self.target(net.normalise(inputs["views"]))
         with torch.autocast(features.device.type, enabled=False):
             student = unit(projections) @ unit(self.prototypes.weight).T / self.temperature
-            teacher = unit(targets) @ unit(self.target_prototypes.weight).T
-            centred = (teacher - self.centre) / _TEACHER_TEMPERATURE
-            mean = all_reduce_sum(teacher.mean(0)) / ranks.world if ranks.world > 1 else teacher.mean(0)
-            self.centre.lerp_(mean, 1 - _CENTRE_MOMENTUM)
-            return dino_loss(student.unflatten(0, (-1, count)), centred.unflatten(0, (2, count)))
+            teacher = ranks.gathered(unit(targets)) @ unit(self.target_prototypes.weight).T / _TEACHER_TEMPERATURE
+            assigned = balanced_assignments(teacher).unflatten(0, (ranks.world, 2, count))[ranks.rank]
+            return dino_loss(student.unflatten(0, (-1, count)), assigned)
 
 
 def _without_tracking(net: Any, images: torch.Tensor) -> torch.Tensor:

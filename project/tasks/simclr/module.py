@@ -270,6 +270,9 @@ class SimCLR(EmbeddingTask):
         name = "nt_xent" if self.method == "simclr" else self.method
         return {"loss": loss} if probe is None else {"loss": loss + probe, name: loss, "probe": probe}
 
+    def frozen(self) -> list[nn.Parameter]:
+        return self.net.method.frozen(self.global_step)
+
     def after_step(self) -> None:
         self.net.method.follow(self.net, self.global_step, self.total_steps)
 

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 import project
 from project.engine.recipes import Situation
 from project.tasks.simclr import Embeddings, SimCLR
-from project.tasks.simclr.loss import byol_loss, dino_loss, distillation_loss
+from project.tasks.simclr.loss import balanced_assignments, byol_loss, dino_loss, distillation_loss
 from tests.engine.test_resume import check_kill
 from tests.support import metrics, run, run_on, weights, write_photos
 from tests.tasks.simclr.test_data import names, read, write_video
@@ -56,6 +56,29 @@ def test_dino_against_the_obvious_way(views):
     pairs = [(given, wanted) for wanted in range(2) for given in range(views) if given != wanted]
     terms = [F.cross_entropy(student[given], teacher[wanted].softmax(1)) for given, wanted in pairs]
     assert dino_loss(student, teacher) == pytest.approx(sum(terms) / len(terms))
+
+
+def test_balanced_assignments_against_the_obvious_way():
+    logits = draw(12, 5)
+    shares = logits.exp()
+    for _ in range(3):
+        shares /= shares.sum(0, keepdim=True)
+        shares /= shares.sum(1, keepdim=True)
+    torch.testing.assert_close(balanced_assignments(logits).exp(), shares)
+
+
+def test_assignments_use_all_prototypes_although_all_images_favour_one():
+    logits = draw(200, 5) + torch.tensor([100, 0, 0, 0, 0])
+    assert balanced_assignments(logits).exp().mean(0).tolist() == pytest.approx([0.2] * 5, abs=0.01)
+
+
+def test_dinos_prototypes_start_to_learn_after_the_first_steps(monkeypatch):
+    monkeypatch.setattr("project.tasks.simclr.methods._FROZEN_PROTOTYPE_STEPS", 2)
+    for steps in (2, 4):
+        model, data, trainer = project.build(*SMALL, *METHODS["dino"], f"trainer.max_steps={steps}")
+        start = model.net.method.prototypes.weight.clone()
+        trainer.fit(model, data)
+        assert torch.equal(start, model.net.method.prototypes.weight) == (steps == 2)
 
 
 def test_distillation_against_the_obvious_way():
