@@ -56,8 +56,8 @@ class Polygon(Task):
         From Python, it may be a module that returns feature maps or tokens.
     head: `sequence` is Pix2Poly, and `dense` traces shapes from per-pixel maps.
     backbone_lr_scale: with the dense head, the backbone's share of the learning rate.
-    dense_width, views, square: the dense head's channels; the mirrored and turned views that it averages in scoring
-        and predicting; and whether it squares buildings that are nearly square.
+    dense_width, views, square: the dense head's channels; the mirrored, turned and zoomed views that it averages in
+        scoring and predicting; and whether it squares buildings that are nearly square.
     freeze_depthwise: with the dense head, keep the backbone's depthwise filters, whose gradients are slow on a CPU.
     dense_weight: the weight of the dense head's maps as an auxiliary loss of Pix2Poly.
     slots: the most vertices in a tile, or `auto` for as many as the training data needs.

@@ -8,8 +8,9 @@ from project.engine.checkpoint.files import read_checkpoint
 from project.engine.checkpoint.migrations import ENTRY
 from project.engine.recipes import RecipeChoice, Situation
 from project.tasks.polygon.geo.rasters import RASTER_ENDINGS
+from project.tasks.polygon.geo.vectors import VECTOR_ENDINGS
 
-_LARGE = 2e9  # bytes of imagery
+_CITY_IMAGERY, _CITY_LABELS = 2e9, 20e6  # bytes; some 50,000 buildings
 _SEQUENCE_KEYS = [
     *(f"model.{key}" for key in ("slots", "bins", "width", "layers", "heads", "feedforward", "dropout")),
     *(f"model.{key}" for key in ("score_widths", "sinkhorn_steps", "link_weight", "dense_weight")),
@@ -27,8 +28,8 @@ def choose(situation: Situation) -> RecipeChoice:
         if (inherited := entry["facts"].get("head", "sequence")) == "sequence" and head != "dense":
             return RecipeChoice("polygon/full", "model.weights is a Pix2Poly checkpoint", "polygon/pix2poly")
         head, reason = (head, reason) if head else (inherited, "model.weights has a dense head")
-    if head is None and situation.device == "cuda" and _size(situation.root) >= _LARGE:
-        head, reason = "sequence", "there is a GPU and over 2 GB of imagery"
+    if head is None and situation.device == "cuda" and _is_city(situation):
+        head, reason = "sequence", "there is a GPU and a city's worth of labelled imagery"
     backbone = given.get("model.backbone")
     unpublished = backbone == "small" or (backbone and not published_settings(backbone).has_weights)
     scratch = "_scratch" * bool(weights is None or (unpublished and "model.weights" not in given))
@@ -40,5 +41,14 @@ def choose(situation: Situation) -> RecipeChoice:
     return RecipeChoice(f"polygon/{recipe}", reason, "polygon/pix2poly")
 
 
-def _size(root: Path) -> int:
-    return scan(root, RASTER_ENDINGS, quiet=True).size if root.is_dir() else root.stat().st_size
+def _is_city(situation: Situation) -> bool:
+    """Without vector files the labels are masks, which cover all of their imagery."""
+    root, given = situation.root, situation.given.get("data.labels_path")
+    labels = _size(Path(given).expanduser() if given else root if root.is_dir() else root.parent, VECTOR_ENDINGS)
+    is_part = situation.given.get("data.area") or situation.given.get("data.where")
+    enough = labels >= _CITY_LABELS or not (labels or given)
+    return enough and not is_part and _size(root, RASTER_ENDINGS) >= _CITY_IMAGERY
+
+
+def _size(path: Path, endings: frozenset[str]) -> int:
+    return scan(path, endings, quiet=True).size if path.is_dir() else path.stat().st_size if path.exists() else 0

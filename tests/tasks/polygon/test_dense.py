@@ -158,12 +158,14 @@ def test_every_view_is_turned_back():
 
         def forward(self, images):
             seen.append(images.clone())
-            return (images / 255).logit()
+            return (images if images.is_floating_point() else images / 255).logit()
 
-    seen, image = [], torch.randint(256, (3, 32, 64), dtype=torch.uint8)
+    seen, ramp = [], (torch.arange(128)[:, None] + torch.arange(256) // 2).byte().expand(3, -1, -1)
     detector = DenseDetector(Identity(), "polygons", 8, 0, True)
-    assert (detector.maps(image) == image.numpy()).all() and len({view.numpy().tobytes() for view in seen}) == 8
-    detector.net.fixed_size = True
+    assert np.abs(detector.maps(ramp).astype(int) - ramp.numpy()).max() <= 1  # zooming keeps a ramp as it is
+    assert len({view.numpy().tobytes() for view in seen}) == 8
+    assert {min(view.shape[2:]) for view in seen} == {96, 128, 160}
+    detector.net.fixed_size, image = True, torch.randint(256, (3, 32, 64), dtype=torch.uint8)
     assert (detector.maps(image) == image.numpy()).all()
 
 
@@ -201,3 +203,11 @@ def test_a_city_on_a_gpu_gets_pix2poly():
         file.truncate(3 * 10**9)
     chosen = [Polygon.choose_recipe(Situation(Path(), device, {})).recipe for device in ("cuda", "cpu")]
     assert chosen == ["polygon/pix2poly", "polygon/small"]
+
+
+@pytest.mark.parametrize(("label_bytes", "recipe"), [(10**5, "small"), (10**8, "pix2poly")])
+def test_a_large_raster_with_few_labels_gets_the_dense_head(label_bytes, recipe):
+    for name, size in (("city.tif", 3 * 10**9), ("buildings.geojson", label_bytes)):
+        with open(name, "wb") as file:
+            file.truncate(size)
+    assert Polygon.choose_recipe(Situation(Path(), "cuda", {})).recipe == f"polygon/{recipe}"

@@ -24,7 +24,7 @@ from project.tasks.polygon.tokens import Detections
 CELL, _CONTEXT = 640, 64  # the network maps a cell at a time, and sees so much more on each side
 _WINDOW, _OVERLAP = 1024, 256  # in which shapes are traced
 _STRIDE = 32
-_FLIPS = ((), (2, 3), (2,), (3,))
+_FLIPS, _ZOOMS = ((), (2, 3), (2,), (3,)), (1.0, 1.0, 0.8, 1.25)
 
 MapSink = Callable[[int, int, np.ndarray], None]  # takes x, y and a cell's maps
 
@@ -107,12 +107,20 @@ class DenseDetector:
         return self.maps(torch.from_numpy(image).permute(2, 0, 1), valid)[cell].copy()
 
     def _view(self, image: Tensor, number: int) -> Tensor:
-        """The probabilities as seen in one of the eight mirrored and turned views."""
-        flips, transposed = _FLIPS[number % 4], bin(number).count("1") % 2
+        """The probabilities as seen in one of the eight mirrored and turned views, of which half are also zoomed."""
+        flips, zoom, transposed = _FLIPS[number % 4], _ZOOMS[number % 4], bin(number).count("1") % 2
         image = image.flip(flips)
         if transposed:
-            return self._probabilities(image.transpose(2, 3)).transpose(2, 3).flip(flips)
-        return self._probabilities(image).flip(flips)
+            return self._zoomed(image.transpose(2, 3), zoom).transpose(2, 3).flip(flips)
+        return self._zoomed(image, zoom).flip(flips)
+
+    def _zoomed(self, image: Tensor, zoom: float) -> Tensor:
+        if zoom == 1 or self.net.fixed_size:
+            return self._probabilities(image)
+        size = [round(zoom * side / _STRIDE) * _STRIDE for side in image.shape[2:]]
+        values = image if image.is_floating_point() else image / 255
+        maps = self._probabilities(F.interpolate(values, size, mode="bilinear", antialias=zoom < 1))
+        return F.interpolate(maps, image.shape[2:], mode="bilinear")
 
     def _probabilities(self, image: Tensor) -> Tensor:
         if not self.net.fixed_size:
