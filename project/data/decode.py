@@ -50,6 +50,11 @@ class Header(NamedTuple):
 
 def inspect(data: bytes) -> Header:
     """Read the header, and prove that the rest decodes (a JPEG at an eighth of its size)."""
+    return _inspect(data, keep_pixels=False)[0]
+
+
+def _inspect(data: bytes, keep_pixels: bool) -> tuple[Header, np.ndarray | None]:
+    """With `keep_pixels`, a sound file is proved by decoding it in full, and the pixels as stored are returned too."""
     try:
         with _open(data) as image:
             width, height = image.size
@@ -58,34 +63,42 @@ def inspect(data: bytes) -> Header:
             if image.format not in ("JPEG", "MPO"):
                 # Pillow turns a TIFF upright as it loads, so size and orientation are read afterwards.
                 image.load()
-                return Header(Kind.OTHER, image.height, image.width, _orientation(image))
+                header = Header(Kind.OTHER, image.height, image.width, _orientation(image))
+                return header, to_rgb(image) if keep_pixels else None
             kind = Kind.PROGRESSIVE_JPEG if image.info.get("progressive") else Kind.BASELINE_JPEG
             if image.mode not in ("RGB", "L"):
                 kind = Kind.OTHER
             orientation = _orientation(image)
+        pixels = _decode_plain_jpeg(data, kind) if keep_pixels and data.endswith(_JPEG_END) else None
         try:
-            _load_small(data)
+            if pixels is None:
+                _load_small(data)
         except OSError:
             _load_small(data + _JPEG_END)
             kind = Kind.TRUNCATED_JPEG
-        return Header(kind, height, width, orientation)
+        return Header(kind, height, width, orientation), pixels
     except Image.DecompressionBombError:
-        return Header(Kind.UNREADABLE, problem=f"over {MAX_PIXELS // 10**6} megapixels; shrink or tile it")
+        return Header(Kind.UNREADABLE, problem=f"over {MAX_PIXELS // 10**6} megapixels; shrink or tile it"), None
     except UnidentifiedImageError:
-        return Header(Kind.UNREADABLE, problem="not an image" if data else "empty file")
+        return Header(Kind.UNREADABLE, problem="not an image" if data else "empty file"), None
     except Exception as error:  # Pillow's plugins raise many types on damaged files.
-        return Header(Kind.UNREADABLE, problem=str(error) or type(error).__name__)
+        return Header(Kind.UNREADABLE, problem=str(error) or type(error).__name__), None
 
 
 def decode(data: bytes | np.ndarray, kind: int, orientation: int = 1) -> np.ndarray:
     """Decode bytes that `inspect` found to be of this `kind`."""
-    pixels = None
-    if kind in (Kind.BASELINE_JPEG, Kind.PROGRESSIVE_JPEG):
-        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION)
+    pixels = _decode_plain_jpeg(data, kind)
     if pixels is None:
         with _open(bytes(data) + (_JPEG_END if kind == Kind.TRUNCATED_JPEG else b"")) as image:
             pixels = to_rgb(image)
     return upright(pixels, orientation)
+
+
+def _decode_plain_jpeg(data: bytes | np.ndarray, kind: int) -> np.ndarray | None:
+    """`None` for any other kind, and for a file that OpenCV refuses."""
+    if kind not in (Kind.BASELINE_JPEG, Kind.PROGRESSIVE_JPEG):
+        return None
+    return cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION)
 
 
 def decode_reduced(jpeg: np.ndarray, factor: int, orientation: int) -> np.ndarray | None:
@@ -100,12 +113,13 @@ def read_image(path: PathLike, exif: bool = True) -> np.ndarray:
         data = Path(path).read_bytes()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    header = inspect(data)
+    header, pixels = _inspect(data, keep_pixels=True)
     if header.kind == Kind.UNREADABLE:
         raise UserError(f"Cannot read {path}: {header.problem}.")
     if header.kind == Kind.TRUNCATED_JPEG:
         log.warning("%s is truncated, and was decoded as far as it goes.", path)
-    return decode(data, header.kind, header.orientation if exif else 1)
+    orientation = header.orientation if exif else 1
+    return decode(data, header.kind, orientation) if pixels is None else upright(pixels, orientation)
 
 
 def to_rgb(image: Image.Image) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from project.data.decode import Kind, inspect, read_image
+from project.data.decode import Kind, decode, inspect, read_image
 from project.errors import UserError
 from tests.support import photo
 
@@ -88,6 +88,21 @@ def test_truncated_jpeg_is_decoded_as_far_as_it_goes(tmp_path, messages):
     (tmp_path / "cut.jpg").write_bytes(file.getvalue()[: file.tell() // 2])
     assert difference(read_image("cut.jpg")[:64], large[:64]) < 3
     assert "truncated" in messages[0]
+
+
+@pytest.mark.parametrize("options", [{"format": "JPEG"}, {"format": "JPEG", "progressive": True}, {"format": "PNG"}])
+def test_reading_in_one_pass_gives_what_inspecting_and_decoding_give(options, tmp_path):
+    file, rng = io.BytesIO(), np.random.default_rng(0)
+    Image.fromarray(PHOTO).save(file, **options)
+    for damaged_bytes in [0, *[1, 3] * 20]:
+        data = np.frombuffer(file.getvalue(), np.uint8).copy()
+        data[rng.integers(len(data), size=damaged_bytes)] = rng.integers(256, size=damaged_bytes)
+        (tmp_path / "photo").write_bytes(data)
+        if (header := inspect(data.tobytes())).kind == Kind.UNREADABLE:
+            with pytest.raises(UserError):
+                read_image("photo")
+        else:
+            assert np.array_equal(read_image("photo"), decode(data, header.kind, header.orientation))
 
 
 @pytest.mark.parametrize("side", [16_000, 60_000])

@@ -58,6 +58,14 @@ def test_stored_runs_score_the_same_and_resume_with_their_best_score(stored):
     assert chosen["score"] == pytest.approx(better(best["score"], last), rel=1e-3)
 
 
+def test_a_loaded_model_has_every_stored_weight_and_no_longer_needs_its_file(trained):
+    shutil.copy(trained / "checkpoints/last.ckpt", "model.ckpt")
+    stored, model = torch.load("model.ckpt")["state_dict"], project.load("model.ckpt")
+    Path("model.ckpt").write_bytes(bytes(Path("model.ckpt").stat().st_size))
+    torch.testing.assert_close(model.state_dict(), stored, rtol=0, atol=0)
+    assert torch.nn.Linear(3, 3).weight.any()  # new layers are initialised again
+
+
 def test_a_run_folder_named_like_a_task_is_that_run():
     shutil.copytree(STORED, "view_synthesis")
     assert project.load("view_synthesis").name == "simclr"

@@ -1,6 +1,7 @@
 """The checkpoint file: Lightning's layout, plus one entry that makes it self-contained."""
 
 import errno
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,15 @@ from project.errors import UserError
 from project.files import PathLike, atomic
 
 
-def read_tensors(path: PathLike, what: str = "a PyTorch file") -> Any:
-    """Load tensors and plain values. A file that holds anything else is refused unrun."""
+def read_tensors(path: PathLike, what: str = "a PyTorch file", lazily: bool = False) -> Any:
+    """Load tensors and plain values. A file that holds anything else is refused unrun.
+
+    lazily: map the file into memory, so that only the tensors that are used are read. Copy those that are kept.
+    """
     if not Path(path).is_file():
         raise UserError(f"The file {path} does not exist.")
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=lazily and zipfile.is_zipfile(path))
     except Exception as error:  # A damaged archive or pickle can raise nearly anything.
         raise UserError(
             f"{path} is not {what}: it is cut short, damaged, or holds more than tensors and plain values. "
@@ -47,7 +51,7 @@ def read_checkpoint(path: PathLike) -> dict[str, Any]:
         if not any(map(Path.exists, found)):
             raise UserError(f"{file} is a folder without checkpoints/best.ckpt or last.ckpt. Give a .ckpt file.")
         file = next(filter(Path.exists, found))
-    checkpoint = read_tensors(file, "a checkpoint")
+    checkpoint = read_tensors(file, "a checkpoint", lazily=True)
     migrate(checkpoint, file)
     return checkpoint
 

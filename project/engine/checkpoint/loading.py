@@ -1,10 +1,13 @@
 """From a checkpoint, or a task's name, to its module."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import timm
+from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from project.engine.arguments import construct, constructor_parameters, locate
 from project.engine.checkpoint.files import read_checkpoint
@@ -19,6 +22,20 @@ from project.files import PathLike
 log = logging.getLogger(__name__)
 
 _EMBEDDING_TASK = "simclr"
+_RANDOM_FILLS = ("uniform_", "normal_", "trunc_normal_", "kaiming_uniform_", "erfinv_")
+
+
+class _SkipInitialisation(TorchFunctionMode):
+    """Sets parameters to zero where they would get random values. Drawing those is most of a network's loading time."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") in _RANDOM_FILLS:
+            target = args[0] if args else kwargs["tensor"]
+            if isinstance(target, nn.Parameter):
+                target.data.zero_()
+                return target
+        return func(*args, **kwargs)
 
 
 def task_class(name: str) -> type[Task]:
@@ -38,7 +55,8 @@ def restore_task(checkpoint: dict[str, Any], source: object, changes: dict[str, 
     accepted = constructor_parameters(kind)
     arguments = {name: value for name, value in checkpoint["hyper_parameters"].items() if name in accepted}
     task = construct(kind, arguments | (changes or {}), "model")
-    task.on_load_checkpoint(checkpoint)
+    with _SkipInitialisation():
+        task.on_load_checkpoint(checkpoint)
     try:
         task.load_state_dict(checkpoint["state_dict"])
     except RuntimeError as error:
