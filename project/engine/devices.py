@@ -91,12 +91,13 @@ def limit_threads(devices: int = 1) -> None:
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(share, torch.get_num_threads()))
         os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # or Lightning sets its own figure
-    cv2.setNumThreads(min(share, cv2.getNumThreads()))
+    # 0 also means one thread. With 1, OpenCV waits for its pool to end, which in a forked process never happens.
+    cv2.setNumThreads(min(share, cv2.getNumThreads()) if share > 1 else 0)
 
 
-def reuse_freed_memory() -> None:
-    """Have glibc keep large blocks for the next step. Mapping them afresh costs up to a third of a CPU step."""
-    if platform.libc_ver()[0] == "glibc":
+def reuse_freed_memory(device: torch.device) -> None:
+    """Have glibc keep large blocks for the next batch. Mapping them afresh costs a CPU up to a third of its time."""
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         for option in (_MMAP_THRESHOLD, _TRIM_THRESHOLD):
             ctypes.CDLL(None).mallopt(option, 2**30)
 

@@ -12,7 +12,7 @@ LARGE_SET = 200_000  # images
 _SCRATCH_RATE = 0.01  # a learning rate from here on would wreck pretrained weights
 _USUAL_SIZE = 224
 _LARGEST_SIZE = {"cpu": _USUAL_SIZE, "cuda": 384, "mps": _USUAL_SIZE}
-_AFFORDABLE_VIEWS = {"cpu": 1500, "cuda": 300_000, "mps": 20_000}  # of the usual size, trained on in a run
+_AFFORDABLE_VIEWS = {"cpu": 600, "cuda": 300_000, "mps": 20_000}  # of the usual size, trained on in a run
 _MAX_EPOCHS = 15
 
 
@@ -26,7 +26,8 @@ def finetune_or_scratch(task: str, situation: Situation, images: int) -> RecipeC
         return RecipeChoice(finetune, "the run starts from weights", scratch)
     if "model.weights" in given:
         return RecipeChoice(scratch, "model.weights is null", finetune)
-    reshaped = given.get("model.small_stem") or any(key.startswith("model.backbone_args") for key in given)
+    arguments = [key for key in given if key.startswith("model.backbone_args")]
+    reshaped = given.get("model.small_stem") or any("drop" not in key for key in arguments)  # dropout has no weights
     if reshaped or (backbone and not has_published_weights(backbone)):
         return RecipeChoice(scratch, "this network has no pretrained weights", finetune)
     if images >= LARGE_SET:
@@ -69,5 +70,8 @@ def affordable_tuning(situation: Situation, size: Any, views_an_epoch: int) -> d
     if situation.device == "cpu":
         # Scoring, in float32, costs about as much as an epoch.
         epochs = situation.given.get("trainer.max_epochs") or suggested["trainer.max_epochs"]
-        suggested |= {"model.frozen_share": 0.5, "trainer.check_val_every_n_epoch": min(epochs, 5) if epochs > 0 else 5}
+        suggested |= {
+            "model.frozen_share": 0.75,
+            "trainer.check_val_every_n_epoch": min(epochs, 5) if epochs > 0 else 5,
+        }
     return suggested

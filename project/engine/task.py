@@ -280,6 +280,7 @@ class Task(TaskHooks):
         else:
             self._datamodule = self.data = None
         lightning_internals.replace_torch_layer_sync(trainer, SyncNorms())
+        reuse_freed_memory(trainer.strategy.root_device)
         self._run_length, self._began = RunLength(trainer), False
         if training:
             self.position, self.loss_log = Position(), LossLog()
@@ -292,22 +293,22 @@ class Task(TaskHooks):
             raise SharedError(
                 "The ranks found different checkpoints or data. All nodes must share run.dir and the data."
             )
-        if trainer.optimizers == [self._optimizer] and not trainer.lr_scheduler_configs:
+        uses_schedule = trainer.optimizers == [self._optimizer] and not trainer.lr_scheduler_configs
+        if uses_schedule:
             if self.schedule.needs_total and not self._run_length.is_limited:
                 raise SharedError(
                     "The schedule needs the run's length. Set trainer.max_steps or trainer.max_time, or max_epochs "
                     "for data that has a length; or set schedule.name=constant and schedule.warmup_fraction=0."
                 )
             self._run_length.update()
-            scheduler = ScheduleLR(trainer.optimizers[0], self.lr_factor, trainer.global_step)
-            trainer.lr_scheduler_configs.append(LRSchedulerConfig(scheduler, interval="step"))
-        if self.device.type == "cpu":
-            reuse_freed_memory()
         self.compiler.start(trainer, self.total_steps)
         if not self.training:  # as `project.load` leaves it
             self.train()
         if not self.global_step and not self.position.validated:
             self.before_first_step()
+        if uses_schedule:  # `lr_factor` may depend on what `before_first_step` found
+            scheduler = ScheduleLR(trainer.optimizers[0], self.lr_factor, trainer.global_step)
+            trainer.lr_scheduler_configs.append(LRSchedulerConfig(scheduler, interval="step"))
         self._began = True
 
     def _note_data(self, data: DataModule | None) -> None:

@@ -8,6 +8,7 @@ defaults:
 model:
   weights: pretrained
   fit_head: true
+  full_lr_error: 0.15
   layer_decay: 0.8
   freeze_norms: true
   smoothing: 0.0

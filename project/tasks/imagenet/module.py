@@ -1,5 +1,6 @@
 """Classification as a LightningModule."""
 
+import logging
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -18,6 +19,7 @@ from project.engine.checkpoint.files import read_state
 from project.engine.checkpoint.migrations import ENTRY
 from project.engine.checkpoint.sources import backbone_settings, separate
 from project.engine.checkpoint.weights import load_exactly, load_fitting, strip_prefix, with_positions_for
+from project.engine.devices import reuse_freed_memory
 from project.engine.embedding_task import EmbeddingTask
 from project.engine.intervals import Interval, share_interval
 from project.engine.optim.layers import FineTuning
@@ -44,6 +46,8 @@ from project.tasks.imagenet.network import (
 from project.tasks.imagenet.predict import Prediction, classify, ranking, thresholds, write_predictions
 from project.tasks.imagenet.wordnet import imagenet_ids, published_ids
 
+log = logging.getLogger(__name__)
+
 _MAX_AUC_CLASSES = 100  # the score keeps each image's probability of each class
 
 
@@ -54,6 +58,7 @@ class ImageNet(EmbeddingTask):
     small_stem: a 3x3 stem without pooling, for images of about 32 pixels.
     freeze_backbone: train only the last layer, with batch norm's statistics fixed.
     fit_head: before the first step, fit the last layer to the frozen backbone's features, and score that.
+    full_lr_error: if the fitted head's cross-validated error is below this, learning rates shrink in proportion.
     backbone_lr, layer_decay, frozen_share, freeze_norms: see `FineTuning`.
     class_weights: the loss's weight for each class, by name; or `balanced`, against each class's frequency.
     loss, smoothing: cross-entropy or binary cross-entropy, and the share of each target that is spread evenly.
@@ -82,6 +87,7 @@ class ImageNet(EmbeddingTask):
         small_stem: bool = False,
         freeze_backbone: bool = False,
         fit_head: bool = False,
+        full_lr_error: PositiveFloat | None = None,
         backbone_lr: NonNegativeFloat | None = None,
         layer_decay: Fraction = 1.0,
         frozen_share: Fraction = 0.0,
@@ -104,7 +110,7 @@ class ImageNet(EmbeddingTask):
         self.backbone_spec = BackboneSpec(backbone, backbone_args, small_stem)
         self.freeze_backbone, self.mirror, self.mean, self.std = freeze_backbone, mirror, mean, std
         self.tuning = FineTuning(backbone_lr, layer_decay, frozen_share, freeze_norms)
-        self.fit_head, self._head_is_new = fit_head, True
+        self.fit_head, self.full_lr_error, self._head_is_new = fit_head, full_lr_error, True
         self.loss_name, self.smoothing, self.class_weights = loss, smoothing, class_weights
         self.ema, self.ema_every = ema, ema_every
         self.given_classes = list(map(str, range(classes))) if isinstance(classes, int) else classes
@@ -252,8 +258,17 @@ class ImageNet(EmbeddingTask):
         samples, weights = self.data.plain_training(), self.net.class_weights
         if self.data.balanced and weights is None:
             weights = torch.tensor(balancing_weights(torch.from_numpy(samples.labels), len(self.facts["classes"])))
-        probe.fit_head(self.net, samples, self.binary_loss, None if weights is None else weights.to(self.device))
-        self._head_is_new = False
+        weights = None if weights is None else weights.to(self.device)
+        error, self._head_is_new = probe.fit_head(self.net, samples, self.binary_loss, weights), False
+        if self.full_lr_error and (scale := probe.lr_scale(error, self.full_lr_error)) < 1:
+            self.facts["lr_scale"] = scale
+            log.info(
+                f"The fitted head gets {error:.1%} wrong in cross-validation, so fine-tuning uses {scale:.0%} of "
+                "the learning rate. To use all of it, set model.full_lr_error=null."
+            )
+
+    def lr_factor(self, step: int) -> float:
+        return super().lr_factor(step) * self.facts.get("lr_scale", 1.0)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return self.net(images)
@@ -346,6 +361,7 @@ class ImageNet(EmbeddingTask):
         top: how many classes to list for each image
         batch_size: images classified at once
         """
+        reuse_freed_memory(self.device)
         with self.predicting():
             return classify(self.net, self.facts, inputs, top, self.binary_loss, batch_size)
 

@@ -15,9 +15,12 @@ from project.tasks.imagenet.samples import Views
 
 _PENALTY = 20.0  # on half the squared weights, against the loss summed over the images
 _MAX_IMAGES, _MAX_LOGITS = 50_000, 10**8  # beyond either, a sample of the images is used
+_FOLDS, _ENOUGH_HELD_OUT = 5, 500
+_LEAST_LR_SCALE = 0.05
 
 
-def fit_head(net: Classifier, samples: Views, binary: bool, class_weights: torch.Tensor | None) -> None:
+def fit_head(net: Classifier, samples: Views, binary: bool, class_weights: torch.Tensor | None) -> float:
+    """Fit `net`'s last layers, and return their cross-validated error on `samples`."""
     layers = list(head_layers(net.backbone).values())
     for parameter in (parameter for layer in layers for parameter in layer.parameters()):
         nn.init.zeros_(parameter)  # so that the cache's key does not depend on a random head
@@ -41,6 +44,29 @@ def fit_head(net: Classifier, samples: Views, binary: bool, class_weights: torch
         ):
             parameter.data.copy_(values.view(parameter.shape))
     net.final.load_state_dict(net.backbone.state_dict())
+    return from_all_ranks(cross_validated_error(inputs, soft, binary, class_weights, samples.labels.ndim == 2))[0]
+
+
+def cross_validated_error(
+    features: torch.Tensor, soft: torch.Tensor, binary: bool, class_weights: torch.Tensor | None, multi_label: bool
+) -> float:
+    """The share of each class's images that a head fitted to the other folds gets wrong, as a mean over classes."""
+    classes = soft.argmax(1)
+    folds, wrong = classes.argsort(stable=True).argsort() % _FOLDS, torch.full_like(soft[:, 0], torch.nan)
+    for fold in range(min(_FOLDS, len(soft)) if len(soft) > 1 else 0):
+        held = folds == fold
+        weight, bias = logistic_regression(features[~held], soft[~held], binary, class_weights)
+        logits, wanted = features[held] @ weight.T + bias, soft[held]
+        wrong[held] = (((logits > 0) != wanted).any(1) if multi_label else logits.argmax(1) != classes[held]).float()
+        if (folds <= fold).sum() >= _ENOUGH_HELD_OUT:
+            break
+    by_class = torch.stack([wrong[classes == number].nanmean() for number in classes.unique()])
+    return by_class.nanmean().nan_to_num(1.0).item()
+
+
+def lr_scale(error: float, full_lr_error: float) -> float:
+    """Adam moves weights at full speed even when little is left to learn, which wears down a good fitted head."""
+    return min(max(error / full_lr_error, _LEAST_LR_SCALE), 1.0)
 
 
 def logistic_regression(

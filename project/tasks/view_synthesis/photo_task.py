@@ -93,7 +93,7 @@ class Photo3DTask(Task):
         ending, ratio = writers.ending_of(output, format), writers.parse_aspect(aspect)
         if ending == ".mp4":
             require("av", "video")
-            reuse_freed_memory()
+            reuse_freed_memory(self.device)
         options = with_defaults(self.predict, options)
         photo_inputs = find_photo_inputs(inputs, options["disparity"], options["depth"])
         files, size = output_paths(photo_inputs, output, ending), options["size"] or writers.SIZES[ending]

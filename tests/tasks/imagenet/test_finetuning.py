@@ -20,7 +20,7 @@ from project.engine.recipes import Situation
 from project.tasks.imagenet import ImageNet, ImageNetData
 from project.tasks.imagenet.loss import balancing_weights
 from project.tasks.imagenet.metrics import macro_auc, macro_f1
-from project.tasks.imagenet.probe import logistic_regression
+from project.tasks.imagenet.probe import cross_validated_error, logistic_regression
 from tests.support import metrics, photo, run, run_on, weights, write_photos
 from tests.tasks.imagenet.tiny import TINY
 
@@ -56,6 +56,8 @@ def save_network(name="test_resnet", **arguments):
         ({"model.weights": None}, 200, "scratch"),
         ({"model.backbone": "preact_resnet20"}, 200, "scratch"),
         ({"model.small_stem": True}, 200, "scratch"),
+        ({"model.backbone_args.channels": [8] * 4}, 200, "scratch"),
+        ({"model.backbone_args.drop_path_rate": 0.1}, 200, "finetune"),
         ({"optimizer.lr": 0.1}, 200, "scratch"),
     ],
 )
@@ -114,6 +116,28 @@ def test_the_head_is_fitted_first_and_the_first_layers_stay():
     same = {name: torch.equal(weights("run")[f"net.backbone.{name}"], tensor) for name, tensor in tensors.items()}
     assert same["conv1.0.weight"] and not same["layer4.0.conv1.weight"]
     assert all(equal for name, equal in same.items() if "running_" in name)
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_the_cross_validated_error_is_of_images_that_the_head_never_saw(multi_label):
+    generator, hot = torch.Generator().manual_seed(0), torch.eye(4).repeat(25, 1)
+    noise = torch.randn(100, 400, generator=generator)  # a head fits this perfectly
+    assert cross_validated_error(noise, hot, multi_label, None, multi_label) > 0.6
+    assert cross_validated_error(hot.repeat(1, 100) + noise / 10, hot, multi_label, None, multi_label) == 0
+
+
+def test_the_learning_rate_follows_the_fitted_heads_error_also_after_a_resume(monkeypatch):
+    save_network()
+    monkeypatch.setattr("project.tasks.imagenet.probe.cross_validated_error", lambda *_: 0.03)
+    constant = ["optimizer.lr=0.001", "schedule.name=constant", "schedule.warmup_fraction=0"]
+    for name, extra, expected in [
+        ("run", [], 0.0002),
+        ("run", ["trainer.max_epochs=2"], 0.0002),
+        ("full", ["model.full_lr_error=null"], 0.001),
+    ]:
+        model, data, trainer = project.build(*FROM_FILE, *constant, *extra, f"run.dir={name}")
+        trainer.fit(model, data)
+        assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(expected)
 
 
 def test_fine_tuning_on_two_ranks():
