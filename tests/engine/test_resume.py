@@ -81,6 +81,7 @@ def test_kill_matrix(task, variant):
     ],
     ids=" ".join,
 )
+@pytest.mark.slow
 def test_kill_with_other_loops(extra):
     check_kill([*SIMCLR, *extra])
 

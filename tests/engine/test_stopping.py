@@ -93,7 +93,8 @@ def test_under_srun_a_warning_saves_once_and_requeues_into_the_same_folder(name,
     assert "from step 3" in Forked(task, 2).wait()[0].succeeded().text
 
 
-@pytest.mark.parametrize(("action", "code"), [("SIGTERM", 143), pytest.param("spoil", 2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("action", "code"), [("SIGTERM", 143), ("spoil", 2)])
 def test_ranks_end_where_leaving_the_group_is_a_collective(action, code):
     callbacks = at(action, batch=3).replace("Interrupt", "InterruptWithCollectiveExit")
     assert ended(start("trainer.devices=2", "run.checkpoint_every=2", callbacks)) == code
@@ -112,6 +113,7 @@ def test_a_gpu_that_is_not_there(accelerator):
     run("train", *SIMCLR, f"trainer.accelerator={accelerator}").refused("not available", "cpu")
 
 
+@pytest.mark.slow
 def test_ctrl_c_reaches_ranks_and_workers_at_once():
     process = start("trainer.devices=2", "trainer.max_epochs=1000", "data.workers=1", "data.augment=[HorizontalFlip]")
     wait_for("run/checkpoints/last.ckpt", process)

@@ -29,6 +29,7 @@ def finished(processes):
             process.terminate()
 
 
+@pytest.mark.slow
 def test_a_failing_job_stops_no_other():
     result = run("train", *SIMCLR, "trainer.devices=2", "-m", "data.batch_size=12,7,6", "run.dir=my sweep")
     assert result.code == 1

@@ -70,7 +70,9 @@ def test_the_original_recipe_has_the_published_rates(name, monkeypatch):
     assert config["model"]["text_lr"] == config["optimizer"]["lr"] and "bert" in config["model"]["text_encoder"]
 
 
-@pytest.mark.parametrize("context", ["p4", "p8", "nonlocal", "null"])
+@pytest.mark.parametrize(
+    "context", ["p4", *(pytest.param(c, marks=pytest.mark.slow) for c in ("p8", "nonlocal", "null"))]
+)
 def test_the_step_is_whole_graphs_without_host_syncs_and_gives_the_eager_weights(context, traced, tiny_bert):
     text = [f"model.text_encoder={tiny_bert}"] if context == "null" else []
     for name in ("true", "false"):

@@ -89,7 +89,8 @@ def test_mistakes(trained, arguments, words):
     assert not Path("found.jsonl").exists()
 
 
-@pytest.mark.parametrize("encoder", ["lstm", pytest.param("bert", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("encoder", ["lstm", "bert"])
 def test_onnx_gives_the_same_boxes_at_another_batch_size(trained, encoder, request):
     runtime = pytest.importorskip("onnxruntime")
     if encoder == "bert":

@@ -53,6 +53,7 @@ def test_a_run_leaves_scores_and_pictures(synthesis_run, inpainting_run):
 
 
 @pytest.mark.parametrize("task", TINY)
+@pytest.mark.slow
 def test_the_step_compiles_whole_and_gives_the_same_weights(task, traced):
     command = [*TINY[task], *BRIEF, "trainer.max_steps=5", "trainer.precision=32-true"]
     for compiled in ("true", "false"):
