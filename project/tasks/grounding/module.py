@@ -39,7 +39,7 @@ from project.tasks.grounding.network.context import ContextName
 from project.tasks.grounding.network.darknet import load_darknet
 from project.tasks.grounding.network.frozen import encoders_are_frozen, half_encoders
 from project.tasks.grounding.predict import Match, ground, locate, phrase_encoder, read_queries
-from project.tasks.grounding.recipes import choose_recipe
+from project.tasks.grounding.recipes import choose_recipe, suggest_settings
 from project.tasks.grounding.results import Results, baselines_and_groups, result_rows
 from project.tasks.grounding.schedule import lagged_factor
 from project.tasks.grounding.transforms.letterbox import Letterbox
@@ -118,6 +118,10 @@ class Grounding(Task):
     @classmethod
     def choose_recipe(cls, situation: Situation) -> RecipeChoice:
         return choose_recipe(situation)
+
+    @classmethod
+    def suggest_settings(cls, situation: Situation) -> dict[str, Any]:
+        return suggest_settings(situation)
 
     def derive(self, data: GroundingData, inherited: Facts | None) -> Facts:
         if not data.training and not inherited:

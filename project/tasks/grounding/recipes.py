@@ -13,6 +13,7 @@ from project.tasks.grounding.building import is_hub_name
 from project.tasks.grounding.network.context import BRANCHES
 
 MAX_FROZEN_IMAGES = 5000  # their features take 9 GB
+_ENOUGH_WITHOUT_FLIPS = 500  # images, held-out ones included
 
 _SMALL, _LIGHT, _LBYL = "grounding/small", "grounding/light", "grounding/lbyl"
 _LBYL_KEYS = (
@@ -54,6 +55,15 @@ def choose_recipe(situation: Situation) -> RecipeChoice:
     if from_timm:
         return RecipeChoice(_LIGHT, f"{backbone} has no text encoder of its own", _LBYL)
     return RecipeChoice(_SMALL, "frozen, pretrained encoders learn the most from a small set", _LIGHT)
+
+
+def suggest_settings(situation: Situation) -> dict[str, Any]:
+    """Flips double the features to compute, which is most of a CPU run's time, and they help only the smallest sets."""
+    settings = situation.settings
+    caches_on_cpu = situation.training and situation.device == "cpu" and settings.get("data.cache_features")
+    if caches_on_cpu and settings["data.root"] and _count_images(situation) >= _ENOUGH_WITHOUT_FLIPS:
+        return {"data.flip": 0.0}
+    return {}
 
 
 def _count_images(situation: Situation) -> int:

@@ -222,3 +222,12 @@ def test_onnx_gives_the_same_boxes_at_another_batch_size(frozen):
             expected = model(images, tokens)
         close(expected[0], boxes, 1e-2)
         close(expected[1], scores, 1e-4)
+
+
+def test_a_cpu_run_flips_only_the_smallest_sets(monkeypatch):
+    def flip(images, *overrides):
+        monkeypatch.setattr(recipes, "_count_images", lambda _: images)
+        settings = ["recipe=grounding/small", "data.root=.", "trainer.accelerator=cpu", *overrides]
+        return compose("train", settings)["data"]["flip"]
+
+    assert flip(500) == 0 and flip(499) != 0 and flip(500, "data.flip=0.5") == 0.5
