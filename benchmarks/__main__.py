@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=[""], help="cases whose names contain one of these")
     parser.add_argument("--scales", nargs="+", type=int, default=[1, 10], help="sizes, as multiples of the small input")
     parser.add_argument("--interfaces", nargs="+", choices=["command", "python"], default=["command", "python"])
-    parser.add_argument("--steps", type=int, default=100 if CUDA else 8)
+    parser.add_argument("--steps", type=int, default=100 if CUDA else 30)
     parser.add_argument("--output", type=Path, default=Path("runs/bench"), help="folder for the JSON, table and chart")
     arguments = parser.parse_args()
     hardware = f"{torch.cuda.get_device_name() + ', ' if CUDA else ''}{cores()} CPU cores, torch {torch.__version__}"

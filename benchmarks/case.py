@@ -17,7 +17,7 @@ class Case:
         default_factory=dict
     )  # of `predict_to`, and so its flags; paths start from the root
     target: float | None = None  # training samples a second on an H100
-    # A peer's training rate, from (model, data, steps). By default: the same network in an ordinary float32 loop.
+    # A peer's training rate, from (model, data, steps). By default: the same network in an ordinary loop.
     baseline: Callable[[Any, Any, int], float] | None = None
     # Further figures of this workload by name, from (checkpoint, root).
     extras: Callable[[Path, Path], dict[str, float]] | None = None

@@ -1,4 +1,4 @@
-"""One case through the Python interface, and its baseline. The suite runs this in a process of its own."""
+"""One case through the Python interface, or its baseline. The suite runs each in a process of its own."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import project
-from benchmarks import clock
+from benchmarks import clock, peers
 from benchmarks.suite import Job, all_cases
 from project.engine.checkpoint.export import export_onnx
 from project.files import write_json
@@ -25,15 +25,16 @@ def seconds(work: Callable[[], Any]) -> float:
 
 
 def plain_loop(model: Any, data: Any, steps: int) -> float:
-    """The same network, data and loss in an ordinary loop: float32, eager, and a stock optimiser."""
+    """The same network, data and loss in an ordinary loop: eager, with a stock optimiser, at the same precision."""
     device = data.trainer.strategy.root_device
-    model.trainer, model.total_steps = data.trainer, steps
-    model.to(device, memory_format=torch.contiguous_format).train()
+    model.trainer = data.trainer
+    model.to(device).train()
     optimizer = torch.optim.Adam(model.parameters(), 1e-4)
 
     def step(batch: Any) -> int:
         optimizer.zero_grad()
-        loss = model.losses(batch)["loss"]
+        with peers.training_precision():
+            loss = model.losses(batch)["loss"]
         loss.backward()
         optimizer.step()
         loss.item()
@@ -65,11 +66,15 @@ def measure(job: Job) -> dict[str, float]:
             on_cpu = project.load(checkpoint, "cpu")
             figures["export_s"] = seconds(lambda: export_onnx(on_cpu, job.folder / "python.onnx"))
         figures |= case.extras(checkpoint, job.root) if case.extras else {}
+    return figures
+
+
+def baseline(job: Job) -> dict[str, float]:
     model, data, _ = project.build(*job.overrides("unused"))
-    return figures | {"baseline": (case.baseline or plain_loop)(model, data, job.steps)}
+    return {"baseline": (all_cases()[job.case].baseline or plain_loop)(model, data, job.steps)}
 
 
 if __name__ == "__main__":
     arguments = json.loads(sys.argv[1])
     chosen = Job(**arguments | {"folder": Path(arguments["folder"])})
-    write_json(chosen.folder / "python.json", measure(chosen))
+    write_json(chosen.folder / f"{sys.argv[2]}.json", {"python": measure, "baseline": baseline}[sys.argv[2]](chosen))

@@ -13,7 +13,7 @@ from lightning import Callback
 import project
 from benchmarks import photos
 
-_LIBRARIES = "import torch, torchvision, lightning, timm, cv2, pyarrow"
+LIBRARIES = "import torch, torchvision, lightning, timm, cv2, pyarrow"
 
 
 def seconds(*arguments: object) -> float:
@@ -44,7 +44,7 @@ def main(folder: Path) -> None:
     print(f"train --help: {seconds('-m', 'project.train', '--help'):.2f} s")
     print(f"A mistyped task: {seconds('-m', 'project.train', 'task=simclrr'):.2f} s")
     arguments = [folder / "run", photos.images(folder / "data")[0], "-o", folder / "out.csv", "--overwrite"]
-    whole, libraries = seconds("-m", "project.predict", *arguments), seconds("-c", _LIBRARIES)
+    whole, libraries = seconds("-m", "project.predict", *arguments), seconds("-c", LIBRARIES)
     assert (folder / "out.csv").exists()
     print(f"predict on one image: {whole:.2f} s, of which importing the libraries takes {libraries:.2f} s")
 

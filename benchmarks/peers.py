@@ -1,6 +1,6 @@
 """The best peers, each feeding a plain loop: lightly's SimCLR transform and timm's loader.
 
-On a GPU the loop has bf16 and channels-last, as the peers' own scripts do. On a CPU it is float32, their default.
+The loop has the precision and memory layout that Quintet trains with on the same device.
 """
 
 from collections.abc import Callable
@@ -17,10 +17,16 @@ import project
 from benchmarks import clock
 from project.engine.arguments import locate
 from project.engine.datamodule import DataModule
+from project.engine.devices import autocast, default_precision
 from project.resources import cores
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-_LAYOUT = torch.channels_last if DEVICE.type == "cuda" else torch.contiguous_format
+_LAYOUT = torch.channels_last
+
+
+def training_precision() -> torch.autocast:
+    precision = default_precision(DEVICE.type)
+    return autocast(DEVICE, precision.partition("-")[0])  # type: ignore[arg-type]
 
 
 def lightly_loader(data: Any) -> Any:
@@ -43,7 +49,7 @@ def _train(net: nn.Module, loss_of: Callable[..., torch.Tensor], loader: Any, st
     optimizer = torch.optim.SGD(net.to(DEVICE, memory_format=_LAYOUT).parameters(), 0.01, momentum=0.9)
 
     def step(batch: Any) -> int:
-        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=DEVICE.type == "cuda"):
+        with training_precision():
             loss = loss_of(*batch)
         optimizer.zero_grad()
         loss.backward()

@@ -14,9 +14,9 @@ _DISTINCT, _CLASSES = 24, 10
 
 
 def write(root: Path, count: int, sizes: tuple[tuple[int, int], ...] = IMAGENET_SIZES, ending: str = "jpeg") -> None:
-    """Grain brings a JPEG to ImageNet's mean of about 110 KB. Pictures repeat, which no decoder notices."""
-    files = []
-    for number in range(min(count, _DISTINCT if max(sizes)[0] < 1000 else 2)):
+    """Grain brings a JPEG to ImageNet's mean of about 110 KB. Within a split, pictures repeat."""
+    files, distinct = [], min(count, _DISTINCT if max(sizes)[0] < 1000 else 2)
+    for number in range(2 * distinct):
         rng, (height, width) = seeding.generator("photos", number), sizes[number % len(sizes)]
         extent = (min(height, width) / 5, min(height, width) / 2)
         image = make_scene(rng, height, width, (4, 8), extent, turn=45, overlap=True).image
@@ -27,7 +27,7 @@ def write(root: Path, count: int, sizes: tuple[tuple[int, int], ...] = IMAGENET_
         for number in range(total):
             path = root / split / f"class{number % _CLASSES}" / f"{number:07}.{ending}"
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(files[number % len(files)].getvalue())
+            path.write_bytes(files[number % distinct + distinct * (split == "val")].getvalue())
 
 
 def images(root: Path) -> list[Path]:

@@ -73,19 +73,21 @@ class Job:
         case.write(self.root, case.count * self.scale)
         rows = {}
         if "python" in interfaces or not case.whole:
-            *_, peak = launch(self.folder, "benchmarks.in_python", json.dumps(asdict(self), default=str))
-            rows["python"] = json.loads((self.folder / "python.json").read_text()) | {"peak_gb": peak}
+            rows["python"] = self._in_python("python")
         if "command" in interfaces and case.whole:
-            rows["command"] = self._command_line() | {
-                k: v for k, v in rows.get("python", {}).items() if k == "baseline"
-            }
+            rows["command"] = self._command_line()
         about = {
             "case": case.name,
             "samples": case.count * self.scale,
             "inputs": len(self.inputs()),
             "target": case.target,
+            "baseline": self._in_python("baseline")["baseline"],
         }
         return [about | {"interface": interface} | figures for interface, figures in rows.items()]
+
+    def _in_python(self, part: str) -> dict[str, float]:
+        *_, peak = launch(self.folder, "benchmarks.in_python", json.dumps(asdict(self), default=str), part)
+        return json.loads((self.folder / f"{part}.json").read_text()) | {"peak_gb": peak}
 
     def _command_line(self) -> dict[str, float]:
         """Its start includes the imports and the first scan and pack."""

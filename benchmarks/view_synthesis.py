@@ -59,7 +59,7 @@ def rendering(checkpoint: Path, root: Path) -> dict[str, float]:
 def cases(cuda: bool) -> list[Case]:
     shared = ["data.batch_size=2", "model.vgg_weights=null", *([] if cuda else ["data.image_size=[64,96]"])]
     synthesis = ["recipe=view_synthesis/adampi", *shared, "model.phases=[0,1]", *([] if cuda else ["model.planes=16"])]
-    synthesis.append("data.inpainter_checkpoint=${data.root}/inpainter.ckpt")
+    synthesis.append('data.inpainter_checkpoint="${data.root}/inpainter.ckpt"')
     inpainting = ["task=inpainting", *shared[1:], f"data.batch_size={8 if cuda else 2}"]
     count, options = 200 if cuda else 20, {"disparity": Path("disparity")}
     folder: dict[str, Any] = {"many": 2, "ending": ""}
