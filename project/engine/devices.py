@@ -102,6 +102,12 @@ def reuse_freed_memory(device: torch.device) -> None:
             ctypes.CDLL(None).mallopt(option, 2**30)
 
 
+def return_freed_memory() -> None:
+    """glibc keeps the holes that large tensors leave between longer-lived arrays, so a long job would fill memory."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def synchronise(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)

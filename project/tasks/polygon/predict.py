@@ -17,6 +17,7 @@ from tqdm import tqdm
 
 from project.data.streams import upload
 from project.data.threads import in_chunks, prefetch, stream_map
+from project.engine.devices import return_freed_memory
 from project.errors import UserError
 from project.tasks.polygon.decoding.decode import Decoded, create_search, decode
 from project.tasks.polygon.dense.network import MAPS
@@ -193,6 +194,7 @@ class ScenePredictor:
             ):
                 pixels = upload(torch.from_numpy(np.stack(list(images.values()))), device).permute(0, 3, 1, 2)
                 results = dict(zip(images, decode(self.net, pixels, search), strict=True))
+            return_freed_memory()
             return [tile._replace(decoded=results.get(index)) for index, tile in enumerate(tiles)]
 
         return decode_batch

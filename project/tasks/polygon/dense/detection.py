@@ -1,6 +1,5 @@
 """Applying the dense head: to one image, and to a scene of any size."""
 
-import ctypes
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from project.data.threads import stream_map
+from project.engine.devices import return_freed_memory
 from project.tasks.polygon.dense.buildings import buildings
 from project.tasks.polygon.dense.network import MAPS, DenseNet
 from project.tasks.polygon.dense.roads import roads
@@ -92,7 +92,7 @@ class DenseDetector:
                 part = cells[u, v][:, max(y - v, 0) : y + height - v, max(x - u, 0) : x + width - u]
                 window[:, max(v - y, 0) :, max(u - x, 0) :][:, : part.shape[1], : part.shape[2]] = part
             yield x, y, window
-            _return_freed_memory()
+            return_freed_memory()
 
     def _cell(self, mosaic: Mosaic, x: int, y: int) -> np.ndarray:
         left, top = max(x - _CONTEXT, 0), max(y - _CONTEXT, 0)
@@ -136,12 +136,6 @@ class DenseDetector:
             for x, maps in zip(xs, F.pad(row, (0, 0, 0, 0, 0, 1), value=1), strict=True):
                 total[..., y : y + size, x : x + size] += maps * weight
         return total[:, :-1] / total[:, -1:]
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps the holes that large tensors leave between longer-lived arrays, so a long scene would fill memory."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _without_specks(valid: np.ndarray) -> np.ndarray:
