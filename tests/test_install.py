@@ -30,7 +30,8 @@ def test_every_demo_trains_and_predicts(python, source):
     write_photos(".", 1, name="photo.jpg")
     for task, flags in PREDICT.items():
         output = shell(f"python -m project.train task={task} run.dir={task}", python)
-        assert "Warning" not in output, output
+        # After three steps, the run rightly says that the model has learned nothing. No other warning may appear.
+        assert "Warning" not in output.replace("Warning: This model is no better than a trivial method", ""), output
         ending = Path(output.rpartition("--output ")[2].strip()).suffix
         command = ["python", "-m", "project.predict", task, "photo.jpg", *flags, "--output", task + ending]
         assert "demo" in shell(subprocess.list2cmdline(command), python)
