@@ -32,7 +32,7 @@ def test_every_demo_trains_and_predicts(python, source):
         output = shell(f"python -m project.train task={task} run.dir={task}", python)
         # After three steps, the run rightly says that the model has learned nothing. No other warning may appear.
         assert "Warning" not in output.replace("Warning: This model is no better than a trivial method", ""), output
-        ending = Path(output.rpartition("--output ")[2].strip()).suffix
+        ending = Path(output.rpartition("--output ")[2].split()[0]).suffix
         command = ["python", "-m", "project.predict", task, "photo.jpg", *flags, "--output", task + ending]
         assert "demo" in shell(subprocess.list2cmdline(command), python)
         assert Path(task + ending).stat().st_size

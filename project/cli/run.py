@@ -55,8 +55,8 @@ def _summarise(run: Run, trained: bool) -> None:
             lines += ["", f"best.ckpt is from step {best['step']:,}, with {best['monitor']} {best['score']:.4f}."]
     lines.append("")
     if (waiting := metrics.get("train/data_wait")) is not None:
-        rate = format_score(metrics["train/samples_per_second"])
-        lines.append(f"Trained on {rate} samples a second. Waiting for data took {waiting:.0%} of the time.")
+        rate = metrics["train/samples_per_second"]
+        lines.append(f"Trained on {rate:,.1f} samples a second. Waiting for data took {waiting:.0%} of the time.")
         if waiting > _HIGH_DATA_WAIT and getattr(run.data, "pack_size", 0) is None:
             size = 2 * np.max(run.data.image_size)
             lines.append(f"If the images are large, data.pack_size={size} shrinks them once.")
