@@ -10,7 +10,8 @@ def execute(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
 
-@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [1, 2])
 def test_example_fits_predicts_and_shows_a_picture(devices):
     notebook = nbformat.read(Path(__file__).parents[1] / "examples/simclr.ipynb", 4)
     notebook.cells[1].source = notebook.cells[1].source.replace("DEVICES = 1", f"DEVICES = {devices}")

@@ -87,6 +87,7 @@ def views(root, memory=0, share=1.0, device="cpu", compiled=False, size=40):
 
 
 @pytest.mark.parametrize(("memory", "share"), [(0, 1.0), (0, 0.5), (1e9, 1.0)])
+@pytest.mark.slow
 def test_device_routes_give_the_hosts_views(root, monkeypatch, traced, tap_groups, memory, share):
     expected, everything = views(root)
     use_device_route(monkeypatch)

@@ -45,6 +45,7 @@ def test_a_compiler_that_raises_gives_the_eager_run_and_one_message(backend, fai
     torch.testing.assert_close(weights("run"), weights("eager"), rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_failure_on_one_rank_makes_all_eager(backend):
     def train():
         backend(broken if os.environ["LOCAL_RANK"] == "1" else "aot_eager")

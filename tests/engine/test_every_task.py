@@ -32,6 +32,7 @@ def trained(tmp_path_factory):
 
 
 @each_task
+@pytest.mark.slow
 def test_scores_are_equal_on_one_and_three_devices(task, trained):
     checkpoint = f"checkpoint={trained(task)}/checkpoints/last.ckpt"
     run("evaluate", checkpoint, "run.dir=one").succeeded()

@@ -106,6 +106,7 @@ def test_own_dataloader(task):
 
 
 @each_task
+@pytest.mark.slow
 def test_own_data_module_counts_each_sample_once_on_two_devices(task):
     class Own(lightning.LightningDataModule):
         def train_dataloader(self):

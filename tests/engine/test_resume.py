@@ -47,6 +47,7 @@ def check_kill(arguments, ranks=1, action="SIGKILL", final_validation=False):
 
 
 @each_task
+@pytest.mark.slow
 def test_kill_mid_epoch(task):
     check_kill(TINY[task])
 

@@ -74,6 +74,7 @@ def test_a_signal_to_any_rank_saves_and_ends_all(name, rank):
 @pytest.mark.parametrize(
     ("name", "requeued"), [("SIGUSR1", "requeue 77\n"), ("SIGUSR2", "requeue 77\n"), ("SIGTERM", "")]
 )
+@pytest.mark.slow
 def test_under_srun_a_warning_saves_once_and_requeues_into_the_same_folder(name, requeued, monkeypatch):
     Path("scontrol").write_text('#!/bin/sh\necho "$@" >> asked\n')
     Path("scontrol").chmod(0o755)

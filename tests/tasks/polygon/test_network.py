@@ -273,6 +273,7 @@ def test_any_trunk_trains_all_that_it_should(backbone, arguments):
     assert next(model.net.backbone.parameters()).requires_grad
 
 
+@pytest.mark.slow
 def test_onnx_graphs_decode_as_the_network_does():
     import onnxruntime
 

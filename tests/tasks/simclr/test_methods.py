@@ -93,6 +93,7 @@ def test_distillation_against_the_obvious_way():
 
 
 @each_method
+@pytest.mark.slow
 def test_two_ranks_give_one_ranks_weights(method):
     settings = [*SMALL, *METHODS[method], "optimizer.name=sgd", "optimizer.lr=0.002", "trainer.max_epochs=1"]
     run("train", *settings, "run.dir=one").succeeded()
@@ -101,6 +102,7 @@ def test_two_ranks_give_one_ranks_weights(method):
 
 
 @each_method
+@pytest.mark.slow
 def test_a_killed_run_resumes_exactly_and_predicts_without_its_teacher(method):
     check_kill([*SMALL, *METHODS[method]])
     Path("teacher.pth").unlink()
