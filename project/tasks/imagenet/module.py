@@ -1,6 +1,5 @@
 """Classification as a LightningModule."""
 
-import logging
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -45,8 +44,6 @@ from project.tasks.imagenet.network import (
 )
 from project.tasks.imagenet.predict import Prediction, classify, ranking, thresholds, write_predictions
 from project.tasks.imagenet.wordnet import imagenet_ids, published_ids
-
-log = logging.getLogger(__name__)
 
 _MAX_AUC_CLASSES = 100  # the score keeps each image's probability of each class
 
@@ -259,13 +256,9 @@ class ImageNet(EmbeddingTask):
         if self.data.balanced and weights is None:
             weights = torch.tensor(balancing_weights(torch.from_numpy(samples.labels), len(self.facts["classes"])))
         weights = None if weights is None else weights.to(self.device)
-        error, self._head_is_new = probe.fit_head(self.net, samples, self.binary_loss, weights), False
-        if self.full_lr_error and (scale := probe.lr_scale(error, self.full_lr_error)) < 1:
+        if (scale := probe.fit_head(self.net, samples, self.binary_loss, weights, self.full_lr_error)) < 1:
             self.facts["lr_scale"] = scale
-            log.info(
-                f"The fitted head gets {error:.1%} wrong in cross-validation, so fine-tuning uses {scale:.0%} of "
-                "the learning rate. To use all of it, set model.full_lr_error=null."
-            )
+        self._head_is_new = False
 
     def lr_factor(self, step: int) -> float:
         return super().lr_factor(step) * self.facts.get("lr_scale", 1.0)

@@ -1,5 +1,6 @@
 """Fitting a classifier's last layer to the frozen features of its training images, by logistic regression."""
 
+import logging
 from dataclasses import replace
 
 import numpy as np
@@ -13,14 +14,18 @@ from project.tasks.imagenet.loss import classification_loss, targets
 from project.tasks.imagenet.network import Classifier, head_layers
 from project.tasks.imagenet.samples import Views
 
+log = logging.getLogger(__name__)
+
 _PENALTY = 20.0  # on half the squared weights, against the loss summed over the images
 _MAX_IMAGES, _MAX_LOGITS = 50_000, 10**8  # beyond either, a sample of the images is used
 _FOLDS, _ENOUGH_HELD_OUT = 5, 500
 _LEAST_LR_SCALE = 0.05
 
 
-def fit_head(net: Classifier, samples: Views, binary: bool, class_weights: torch.Tensor | None) -> float:
-    """Fit `net`'s last layers, and return their cross-validated error on `samples`."""
+def fit_head(
+    net: Classifier, samples: Views, binary: bool, class_weights: torch.Tensor | None, full_lr_error: float | None
+) -> float:
+    """Fit `net`'s last layers, and return the factor on the learning rate of the fine-tuning that follows."""
     layers = list(head_layers(net.backbone).values())
     for parameter in (parameter for layer in layers for parameter in layer.parameters()):
         nn.init.zeros_(parameter)  # so that the cache's key does not depend on a random head
@@ -44,7 +49,10 @@ def fit_head(net: Classifier, samples: Views, binary: bool, class_weights: torch
         ):
             parameter.data.copy_(values.view(parameter.shape))
     net.final.load_state_dict(net.backbone.state_dict())
-    return from_all_ranks(cross_validated_error(inputs, soft, binary, class_weights, samples.labels.ndim == 2))[0]
+    if full_lr_error is None:
+        return 1.0
+    error = cross_validated_error(inputs, soft, binary, class_weights, samples.labels.ndim == 2)
+    return _lr_scale(from_all_ranks(error)[0], full_lr_error)
 
 
 def cross_validated_error(
@@ -64,9 +72,15 @@ def cross_validated_error(
     return by_class.nanmean().nan_to_num(1.0).item()
 
 
-def lr_scale(error: float, full_lr_error: float) -> float:
+def _lr_scale(error: float, full_lr_error: float) -> float:
     """Adam moves weights at full speed even when little is left to learn, which wears down a good fitted head."""
-    return min(max(error / full_lr_error, _LEAST_LR_SCALE), 1.0)
+    scale = min(max(error / full_lr_error, _LEAST_LR_SCALE), 1.0)
+    if scale < 1:
+        log.info(
+            f"The fitted head gets {error:.1%} wrong in cross-validation, so fine-tuning uses {scale:.0%} of "
+            "the learning rate. To use all of it, set model.full_lr_error=null."
+        )
+    return scale
 
 
 def logistic_regression(
