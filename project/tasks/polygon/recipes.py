@@ -42,13 +42,16 @@ def choose(situation: Situation) -> RecipeChoice:
 
 
 def _is_city(situation: Situation) -> bool:
-    """Without vector files the labels are masks, which cover all of their imagery."""
-    root, given = situation.root, situation.given.get("data.labels_path")
-    labels = _size(Path(given).expanduser() if given else root if root.is_dir() else root.parent, VECTOR_ENDINGS)
-    is_part = situation.given.get("data.area") or situation.given.get("data.where")
-    enough = labels >= _CITY_LABELS or not (labels or given)
-    return enough and not is_part and _size(root, RASTER_ENDINGS) >= _CITY_IMAGERY
+    root, given = situation.root, situation.given
+    if given.get("data.area") or given.get("data.where") or _size(root, RASTER_ENDINGS) < _CITY_IMAGERY:
+        return False
+    if labels_path := given.get("data.labels_path"):
+        return _size(Path(labels_path).expanduser(), VECTOR_ENDINGS) >= _CITY_LABELS
+    labels = _size(root if root.is_dir() else root.parent, VECTOR_ENDINGS)
+    return labels >= _CITY_LABELS or not labels  # without vector files the labels are masks, which cover all imagery
 
 
 def _size(path: Path, endings: frozenset[str]) -> int:
-    return scan(path, endings, quiet=True).size if path.is_dir() else path.stat().st_size if path.exists() else 0
+    if path.is_dir():
+        return scan(path, endings, quiet=True).size
+    return path.stat().st_size if path.exists() else 0
