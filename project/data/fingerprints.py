@@ -26,6 +26,11 @@ def fingerprint(stored: np.ndarray, upright: np.ndarray) -> tuple[int, int]:
     return int.from_bytes(digest.digest()[:_DIGEST_BYTES], "little"), int.from_bytes(bits.tobytes(), "little")
 
 
+def look_alike(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Whether perceptual hashes, in arrays that broadcast, are of the same picture."""
+    return (np.bitwise_count(first ^ second) <= _SAME_IMAGE) & (first > 0) & (second > 0)
+
+
 class Fingerprints(NamedTuple):
     """What `fingerprint` gives for each of N samples, as two uint64 arrays."""
 
@@ -77,9 +82,8 @@ class Fingerprints(NamedTuple):
         if self.size * len(known) <= _MAX_COMPARISONS:
             step = max(1, 2**22 // len(known))
             for start in range(0, self.size, step):
-                distances = np.bitwise_count(wanted[start : start + step, None] ^ known)
-                found[start : start + step] = distances.min(1) <= _SAME_IMAGE
-            return found & (wanted > 0)
+                found[start : start + step] = look_alike(wanted[start : start + step, None], known).any(1)
+            return found
         # Too many pairs, so only those are compared that agree in a quarter of their bits. That finds every pair
         # that differs in up to three bits, and most of the others.
         for part in range(_HASH_PARTS):
@@ -88,9 +92,7 @@ class Fingerprints(NamedTuple):
             starts, candidates = counts.cumsum() - counts, known[order]
             pending, offset = np.flatnonzero(~found), 0
             while len(pending := pending[counts[wanted_keys[pending]] > offset]):
-                near = (
-                    np.bitwise_count(wanted[pending] ^ candidates[starts[wanted_keys[pending]] + offset]) <= _SAME_IMAGE
-                )
+                near = look_alike(wanted[pending], candidates[starts[wanted_keys[pending]] + offset])
                 found[pending[near]] = True
                 pending, offset = pending[~near], offset + 1
-        return found & (wanted > 0)
+        return found

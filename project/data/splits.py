@@ -10,6 +10,7 @@ import numpy as np
 
 from project.data import seeding
 from project.data.fingerprints import Fingerprints
+from project.data.near_duplicates import near_duplicate_groups
 from project.data.split_record import SplitRecord
 from project.errors import MissingSplit, UserError, format_list
 
@@ -22,7 +23,8 @@ class Identities(NamedTuple):
     name: gives a sample's name for messages and lists.
     labels: a whole number for each sample that changes when its label does.
     classes: each sample's class, if every class must keep a training sample.
-    groups: numbers for further sets that must stay on one side, such as a recording's frames.
+    groups: numbers for the sets that must stay on one side, such as recordings; by default near-duplicates.
+    scorable: which samples give a meaningful score, if not all do. At least one of them is held out.
     """
 
     images: Fingerprints
@@ -30,6 +32,7 @@ class Identities(NamedTuple):
     labels: np.ndarray | None = None
     classes: np.ndarray | None = None
     groups: np.ndarray | None = None
+    scorable: np.ndarray | None = None
 
 
 class Part(Protocol):
@@ -231,28 +234,36 @@ class Splitter(Generic[P]):
         return scored.only(~trained), split
 
     def _hold_out(self, identities: Identities) -> np.ndarray:
-        """Each image's own pixels and the seed decide its side, so no other file does, unless the record knows it."""
+        """An image's side follows from the seed and the pixels of its group alone, unless the record knows it."""
         images = identities.images
         if not images.size or (not self.fraction and not self.folds):
             return np.zeros(images.size, bool)
-        groups = np.unique(images.digest if identities.groups is None else identities.groups, return_inverse=True)[1]
+        classes = np.zeros(images.size, np.int64) if identities.classes is None else identities.classes
+        was_trained, was_held = self.record.sides(images)
+        if (groups := identities.groups) is None:
+            groups = near_duplicate_groups(images, classes)
+            # A split that the record knows stays as it is, even where it runs through a group.
+            groups = 2 * groups + (was_held & np.isin(groups, groups[was_trained]))
+        groups = np.unique(groups, return_inverse=True)[1]
         keys = np.full(groups.max() + 1, np.iinfo(np.uint64).max, np.uint64)
         np.minimum.at(keys, groups, images.digest)
         draws = seeding.uniform(seeding.mix(self.seed, "split"), keys, 1)[:, 0]
         if self.folds:
             draws = (draws - self.fold / self.folds) % 1
-        trained, known = (np.bincount(groups, side, len(keys)) > 0 for side in self.record.sides(images))
+        trained, known = (np.bincount(groups, side, len(keys)) > 0 for side in (was_trained, was_held))
         drawn = draws < (1 / self.folds if self.folds else self.fraction)
         held = (drawn if self.folds else drawn | known) & ~trained
-        classes = np.zeros(images.size, np.int64) if identities.classes is None else identities.classes
         # Only where chance leaves a class without training, or nothing to score, do the other files have a say.
         trainable = np.bincount(classes, ~held[groups])
         for lacking in np.flatnonzero((trainable == 0) & (np.bincount(classes) > 0)):
             members = groups[classes == lacking]
             held[members[draws[members].argmax()]] = False
-        if not held.any():
+        scorable = np.bincount(groups, identities.scorable) > 0
+        if not (held & scorable).any():
             sizes = np.bincount(classes)
-            for group in (group for group in draws.argsort() if not trained[group]):
+            for group in np.lexsort((draws, ~scorable)):
+                if trained[group] or (held.any() and not scorable[group]):
+                    continue
                 if (np.bincount(classes[groups == group], minlength=len(sizes)) < sizes)[sizes > 0].all():
                     held[group] = True
                     break

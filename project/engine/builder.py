@@ -152,7 +152,8 @@ def _restore(config: Config, published_data: Callable[[str], Config]) -> Task:
     else:
         inherited = {"root": None} | data["arguments"] | {"_target_": data["class"], "workers": None, "cache_gb": None}
     if "root" in config["data"] and absolute(config["data"]["root"] or "") != inherited["root"]:
-        inherited |= dict.fromkeys(locate(inherited["_target_"], DataModule).of_root)
+        kind = locate(inherited["_target_"], DataModule)
+        inherited |= {key: constructor_defaults(kind)[key] for key in kind.of_root if inherited.get(key) is not None}
     if config["trainer"]["precision"] == "auto" and checkpoint[ENTRY]["config"]:
         config["trainer"]["precision"] = checkpoint[ENTRY]["config"]["trainer"]["precision"]
     config.update(task=task, data=inherited | config["data"], model=to_builtin(model.hparams))

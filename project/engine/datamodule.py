@@ -58,7 +58,7 @@ class DataModule(LightningDataModule):
     exif: whether photos are turned upright.
     """
 
-    of_root: ClassVar[tuple[str, ...]] = ()  # keys that describe one root, so that scoring another resets them to None
+    of_root: ClassVar[tuple[str, ...]] = ()  # keys that describe one root; scoring another resets any that are set
     root_may_be_file: ClassVar[bool] = False
     sample_keys: ClassVar[tuple[str, ...]] = ("image",)  # the names of a tuple's parts, in the user's own Dataset
 

@@ -25,15 +25,15 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's option numbers
 class SyncNorms(TorchSyncBatchNorm):
     """Lightning's `sync_batchnorm`, with layers that compile and that keep the activations inside timm's."""
 
-    def __init__(self, only_small_batches: bool = False) -> None:
-        self.only_small_batches = only_small_batches
+    def __init__(self, setting: bool | Literal["auto"] = True) -> None:
+        self.setting = setting
 
     def apply(self, model: Any) -> nn.Module:
-        if self.only_small_batches and model.data is not None:
+        wanted = bool(self.setting)
+        if self.setting == "auto" and model.data is not None:
             world = model.trainer.world_size
-            if model.data.global_batch(world) >= model.sync_norms_below * world:
-                return model
-        return synchronise_norms(model)
+            wanted = model.data.global_batch(world) < model.sync_norms_below * world
+        return synchronise_norms(model) if wanted else model
 
     def revert(self, model: nn.Module) -> nn.Module:
         return revert_norms(model)

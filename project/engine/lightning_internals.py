@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.plugins import LayerSync, TorchSyncBatchNorm
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 
 
@@ -32,9 +33,11 @@ def request_loader(trainer: Trainer) -> Any:
     return _data_source(trainer).dataloader()
 
 
-def replace_torch_layer_sync(trainer: Trainer, layer_sync: LayerSync) -> None:
-    """A stock `Trainer(sync_batchnorm=True)` has chosen its plugin before it meets the module."""
-    if type(getattr(trainer.strategy, "_layer_sync", None)) is TorchSyncBatchNorm:
+def replace_torch_layer_sync(trainer: Trainer, layer_sync: LayerSync, required: bool) -> None:
+    """A stock `Trainer` has chosen PyTorch's plugin, or none, before it meets a module that may have `required` one."""
+    chosen = getattr(trainer.strategy, "_layer_sync", None)
+    missing = required and chosen is None and isinstance(trainer.strategy, DDPStrategy)
+    if missing or type(chosen) is TorchSyncBatchNorm:
         trainer.strategy._layer_sync = layer_sync  # type: ignore[attr-defined]
 
 

@@ -279,7 +279,7 @@ class Task(TaskHooks):
             self.prepare(UserBatches(loader, self.batch_keys, getattr(loader, "dataset", None)), training)
         else:
             self._datamodule = self.data = None
-        lightning_internals.replace_torch_layer_sync(trainer, SyncNorms())
+        lightning_internals.replace_torch_layer_sync(trainer, SyncNorms(), required=math.isinf(self.sync_norms_below))
         reuse_freed_memory(trainer.strategy.root_device)
         self._run_length, self._began = RunLength(trainer), False
         if training:

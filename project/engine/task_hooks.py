@@ -38,7 +38,8 @@ class TaskHooks(LightningModule):
     default_optimizer: ClassVar[dict[str, Any]] = {}
     default_schedule: ClassVar[dict[str, Any]] = {}
     # By default, batch norm is synchronised where a device has fewer samples than this: its statistics would be noisy.
-    sync_norms_below: ClassVar[float] = 32
+    # If it is infinite, even Lightning's own Trainer synchronises.
+    sync_norms_below: float = 32
     baseline: str = ""  # the score of a trivial method, which the `monitor` score should beat
     headline: ClassVar[tuple[str, ...]] = ()  # the scores that are listed next after those two
     baseline_advice: ClassVar[str] = "Train for longer, add data, or start from pretrained weights."

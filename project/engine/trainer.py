@@ -15,6 +15,7 @@ import hydra
 import torch.distributed as dist
 from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.plugins import LayerSync
 from lightning.pytorch.strategies import DDPStrategy
 from pydantic import PositiveInt
 
@@ -126,8 +127,8 @@ class RunTrainer(Trainer):
         if given["logger"] in ("auto", True, None):
             arguments["logger"] = self._logger()
         plugins = [self._io, *_listed(given["plugins"])]
-        if given["sync_batchnorm"]:
-            plugins.append(SyncNorms(only_small_batches=given["sync_batchnorm"] == "auto"))
+        if not any(isinstance(plugin, LayerSync) for plugin in plugins):
+            plugins.append(SyncNorms(given["sync_batchnorm"]))
         callbacks = [*_listed(given["callbacks"]), *instantiate(self.config["callbacks"], "callbacks").values()]
         if given["strategy"] in ("auto", "ddp") and given["num_nodes"] > 1:
             arguments["strategy"] = DDPStrategy(timeout=_TIME_TO_MEET)

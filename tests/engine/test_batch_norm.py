@@ -1,6 +1,7 @@
 import copy
 import os
 
+import lightning
 import pytest
 import torch
 import torch.distributed as dist
@@ -96,6 +97,19 @@ def test_default(task, batch, synchronised):
         return seen, any(isinstance(layer, SyncBatchNorm) for layer in model.modules())
 
     assert Forked(fit, 2).wait()[0] == ([synchronised], False)
+
+
+@pytest.mark.parametrize(("task", "synchronised"), [("simclr", True), ("imagenet", False)])
+def test_a_stock_trainer_synchronises_only_where_the_method_needs_it(task, synchronised):
+    def fit():
+        model, data, _ = project.build(*TINY[task], "run.dir=unused")
+        seen = []
+        model.after_step = lambda: seen.append(any(isinstance(layer, SyncBatchNorm) for layer in model.modules()))
+        options = {"logger": False, "enable_checkpointing": False, "limit_val_batches": 0}
+        lightning.Trainer(accelerator="cpu", devices=2, max_steps=1, **options).fit(model, data)
+        return seen
+
+    assert Forked(fit, 2).wait()[0] == [synchronised]
 
 
 def test_the_step_on_several_devices_is_one_graph(traced):

@@ -48,11 +48,12 @@ def test_seek_goes_on_after_a_batch_and_makes_up_a_validation(validated):
     assert events == ["validation"] * (not validated) + [(1, 6, (3, 7)), (1, 7, (4, 8)), "validation"]
 
 
-def test_the_layer_sync_is_replaced_only_where_it_was_asked_for():
-    for asked in (False, True):
-        trainer, ours = stock(strategy="ddp", sync_batchnorm=asked), SyncNorms()
-        internals.replace_torch_layer_sync(trainer, ours)
-        assert trainer.strategy._layer_sync is (ours if asked else None)
+@pytest.mark.parametrize("asked", [False, True])
+@pytest.mark.parametrize("required", [False, True])
+def test_the_layer_sync_is_replaced_only_where_it_is_asked_for_or_required(asked, required):
+    trainer, ours = stock(strategy="ddp", sync_batchnorm=asked), SyncNorms()
+    internals.replace_torch_layer_sync(trainer, ours, required)
+    assert trainer.strategy._layer_sync is (ours if asked or required else None)
 
 
 def test_launched_ranks():

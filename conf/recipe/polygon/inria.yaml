@@ -8,6 +8,7 @@ model:
   scoring: published
 
 data:
+  area: null
   resolution: native
   mosaic: false
   val_pattern: '\D+[1-5]'

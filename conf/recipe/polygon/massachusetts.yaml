@@ -8,6 +8,7 @@ model:
   scoring: published
 
 data:
+  area: null
   geometry: lines
   resolution: native
   mosaic: false

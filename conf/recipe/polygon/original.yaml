@@ -11,6 +11,7 @@ model:
   scoring: published
 
 data:
+  area: null
   resolution: native
   values: scene
   mosaic: false

@@ -10,5 +10,6 @@ model:
   scoring: published
 
 data:
+  area: null
   resolution: native
   mosaic: false

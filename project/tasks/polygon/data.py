@@ -16,7 +16,7 @@ from project.data.scan import DiskSpelling, listed, scan
 from project.data.store.cache import cached
 from project.engine.arguments import to_builtin
 from project.engine.datamodule import DataModule
-from project.errors import UserError, format_list
+from project.errors import UserError
 from project.files import PathLike
 from project.tasks.polygon.crops import RandomCrops
 from project.tasks.polygon.demo import generated_scenes
@@ -25,7 +25,7 @@ from project.tasks.polygon.geo.layouts import SceneFinder
 from project.tasks.polygon.geo.listing import list_root
 from project.tasks.polygon.geo.mosaic import ImageryProfile
 from project.tasks.polygon.geo.rasters import RASTER_ENDINGS
-from project.tasks.polygon.geo.regions import as_in_format_1, bare_stretches, described, regions_of
+from project.tasks.polygon.geo.regions import as_in_format_1, described, regions_of
 from project.tasks.polygon.geo.survey import Surveyor, read_survey
 from project.tasks.polygon.geo.tiling import Region, Tiler, Tiles
 from project.tasks.polygon.geo.vectors import VECTOR_ENDINGS
@@ -34,7 +34,8 @@ from project.tasks.polygon.tokens import Vocabulary
 
 log = logging.getLogger(__name__)
 
-_LAYOUT = 2  # raised when the cached tiles change
+_LAYOUT = 3  # raised when the cached tiles change
+_AUTO = "auto"
 
 BandList = Annotated[list[PositiveInt], pydantic.Field(min_length=1)]
 
@@ -46,7 +47,8 @@ class PolygonData(DataModule):
     split: the split that is scored, or `all`.
     labels_path, layer: a label file or a folder of them, where the root leaves doubt; a GeoPackage's layer.
     where: an SQL condition on the labels' attributes.
-    area: a vector file of the region that is labelled. Nothing outside it is used.
+    area: a vector file of the region that is labelled. Nothing outside it is used. `auto` leaves out large stretches
+        without labels, and `None` takes all imagery as labelled.
     geometry: `polygons` or `lines`; by default what most labels are.
     resolution: metres per pixel; `native`; or `auto`, which is as fine as lets typical buildings fit a tile.
     bands: the file's bands for red, green and blue, from 1; a longer list; or `all`.
@@ -72,7 +74,7 @@ class PolygonData(DataModule):
     labels_path: PathLike | None = None
     layer: str | None = None
     where: str | None = None
-    area: PathLike | None = None
+    area: PathLike | None = _AUTO
     geometry: Literal["auto", "polygons", "lines"] = "auto"
     resolution: Literal["auto", "native"] | PositiveFloat = "auto"
     bands: BandList | Literal["all"] | None = None
@@ -92,7 +94,7 @@ class PolygonData(DataModule):
     def arguments(self) -> dict[str, Any]:
         paths = {key: getattr(self, key) for key in ("labels_path", "area")}
         return super().arguments | {
-            key: path and str(Path(path).expanduser().absolute()) for key, path in paths.items()
+            key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path not in (None, _AUTO)
         }
 
     @property
@@ -110,7 +112,7 @@ class PolygonData(DataModule):
         self._reading = root, training
         finder, state = self._finder(root)
         values = self.values if self.values in (None, "scene") else [to_builtin(self.values)]
-        settings = (self.geometry, self.resolution, values, to_builtin(self.bands), profile)
+        settings = (self.geometry, self.resolution, values, to_builtin(self.bands), profile, self.area == _AUTO)
         surveyor = Surveyor(self.training_size, self.training_size != self.image_size, *settings)
         # Settings are part of an entry's version, so that trying several leaves no copies.
         identity, version = (str(root), profile is None), (state, asdict(surveyor))
@@ -141,8 +143,8 @@ class PolygonData(DataModule):
         )
         if train:
             self.training = self._training_samples(cut("training", train))
-        if profile is None:
-            self._warn(summary["notes"])
+        for note in summary["notes"] if profile is None else ():
+            log.warning(note)
         if self.root is not None:
             metres = self.profile.resolution
             scale = (
@@ -158,16 +160,6 @@ class PolygonData(DataModule):
             crops, steps = RandomCrops(tiles, self.kind, self.crops, self.training_size, steps is None), steps or []
         augment = pipeline(steps, self.whole_pixels, self.profile.channels)
         return TileSamples(tiles, self.scenes, self.kind, True, augment, self.order, self.whole_pixels, crops)
-
-    def _warn(self, notes: list[str]) -> None:
-        for note in notes:
-            log.warning(note)
-        sides = [samples.tiles for samples in (self.training, self.validation) if samples]
-        if sides and (stretches := list(bare_stretches(sides, self.scenes))):
-            log.warning(
-                f"Large stretches of imagery have no labels, and teach that nothing is there: "
-                f"{format_list(stretches, 3)}. If they were never labelled, give the labelled region as data.area."
-            )
 
     def adopt(self, facts: dict[str, Any]) -> None:
         dense = facts.get("head") == "dense"
@@ -240,7 +232,7 @@ class PolygonData(DataModule):
 
     def _existing(self, key: str) -> Path | None:
         """A path setting, which may be relative to the root."""
-        if (given := getattr(self, key)) is None:
+        if (given := getattr(self, key)) in (None, _AUTO):
             return None
         root = self._reading[0]
         for folder in (Path.cwd(), root.parent if root.is_file() else root):
@@ -275,24 +267,12 @@ class PolygonData(DataModule):
                 return as_in_format_1(part, self._known, self.image_size, self.tile_overlap, self.hold_out, cut)
             return part
 
-        train, scored = self._choose_with_labels(root, find, training)
+        train, scored = self.choose(root, find, training)
+        if scored is not None and len(scored.rows) and not scored["labelled"].any():
+            log.warning("The scored imagery has no labels, so its scores say little. Label more of it.")
         held_out = scored is not None and self.scored_name == "val" and (self.folds or "val" not in splits)
         if scored is not None and self.scored_name == "val" and (held_out or undivided):
             self.records["split.json"] = {"held_out": list(described(scored))}
         pool = find("train")
         others = pool.only(~np.isin(pool.rows, scored.rows)) if held_out and pool and scored else None
         return regions_of(train) if train else [], regions_of(scored, others) if scored else []
-
-    def _choose_with_labels(
-        self, root: Path, find: Callable[[str], Blocks | None], training: bool
-    ) -> tuple[Blocks | None, Blocks | None]:
-        """As `choose`. Where labels are sparse, more is held out until there is something to score."""
-        fractions = [self.val_fraction * factor for factor in (2, 4) if self.val_fraction * factor < 0.5]
-        for fraction in (self.val_fraction, *fractions, self.val_fraction):
-            train, scored = self.choose(root, find, training, fraction=fraction)
-            if scored is None or not len(scored.rows) or scored["labelled"].any():
-                return train, scored
-            if not training or self.folds or find("val"):
-                break
-        log.warning("The scored imagery has no labels, so its scores say little. Try another seed, or label more.")
-        return train, scored

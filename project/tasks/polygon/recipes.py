@@ -43,7 +43,8 @@ def choose(situation: Situation) -> RecipeChoice:
 
 def _is_city(situation: Situation) -> bool:
     root, given = situation.root, situation.given
-    if given.get("data.area") or given.get("data.where") or _size(root, RASTER_ENDINGS) < _CITY_IMAGERY:
+    in_part = given.get("data.area") not in (None, "auto") or given.get("data.where")
+    if in_part or _size(root, RASTER_ENDINGS) < _CITY_IMAGERY:
         return False
     if labels_path := given.get("data.labels_path"):
         return _size(Path(labels_path).expanduser(), VECTOR_ENDINGS) >= _CITY_LABELS

@@ -72,7 +72,7 @@ class SimCLR(EmbeddingTask):
     default_optimizer = {"name": "lars", "lr": 1.2, "weight_decay": 1e-6}
     default_schedule = {"warmup_fraction": 0.1}
     sync_norms_below = math.inf  # both views of an image share a device, whose own statistics would give the pair away
-    baseline_advice = "Train for longer or on more images, or start from model.weights=pretrained."
+    baseline_advice = "Train for longer or on more images. On a small set, pretrained weights are hard to improve on."
     batch_keys = SimCLRData.sample_keys
     outputs = (".npz",)
     predict_example = "IMAGES_OR_VIDEOS"

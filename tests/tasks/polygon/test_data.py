@@ -92,18 +92,14 @@ def test_other_imagery_is_made_to_look_like_the_models():
         data.adopt(maps.small_model(48, "lines").facts)
 
 
-def test_area_limits_the_work_and_bare_stretches_are_reported(messages):
+def test_area_limits_the_work():
     write_raster("root/town.tif", painted(town(480, 300), 480, 300))
     write_labels("root/houses.geojson", HOUSES)
-    read("root")
-    assert any("no labels" in line and "data.area" in line for line in messages)
-    messages.clear()
     write_labels("root/mapped.geojson", as_shapes([shapely.box(0, 0, 160, 128)]))
     data = read("root", area="mapped.geojson")
     assert agreement(data.training) == 1 and data.training.tiles.data_outline(0).bounds[2] == pytest.approx(
         160, abs=0.01
     )
-    assert not any("no labels" in line for line in messages)
     with pytest.raises(UserError, match=r"Several files.*labels_path"):
         read("root")
     assert read("root", labels_path="root/houses.geojson").training

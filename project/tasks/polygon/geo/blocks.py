@@ -86,7 +86,8 @@ class Blocks:
         def name(index: int) -> str:
             return self.file_names[files[index]] + f", block {numbers[index]}" * bool(divided[files[index]])
 
-        return Identities(self.fingerprints, name, self["labels"], self["labelled"].astype(int), self["group"])
+        labelled = self["labelled"]
+        return Identities(self.fingerprints, name, self["labels"], labelled.astype(int), self["group"], labelled)
 
     def only(self, kept: np.ndarray) -> Self:
         return self if kept.all() else replace(self, rows=self.rows[kept], unreadable={})

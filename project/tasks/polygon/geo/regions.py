@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,11 +13,9 @@ from project.data import seeding
 from project.data.split_record import SplitRecord
 from project.tasks.polygon.geo.blocks import ENOUGH_SCENES, Blocks, block_fingerprint
 from project.tasks.polygon.geo.tiling import Region, Tiles
-from project.tasks.polygon.geo.vectors import span
 from project.tasks.polygon.shapes import moved, parts
 
 _ENOUGH_BLOCKS, _LARGEST_BLOCK = 40, 8
-_STRETCH = 5  # tiles a side
 _GRID_BLOCK = -1  # in place of a block's number in its file
 
 
@@ -35,6 +32,8 @@ def regions_of(blocks: Blocks, avoided: Blocks | None = None) -> list[Region]:
         outline = shapely.box(0, 0, *scene["size"][::-1])
         if len(rows) < counts[number]:
             outline = _united(boxes[rows])
+        if scene["labelled"]:
+            outline &= shapely.from_wkt(scene["labelled"])
         if len(near := others[scenes[first] == number]):
             outline -= _united(moved(near, np.linalg.inv(scene["transform"])))
         regions += [Region(number, part) for part in parts(outline.simplify(0), "polygons")]
@@ -51,23 +50,6 @@ def described(blocks: Blocks) -> Iterator[dict[str, Any]]:
         for group in dict.fromkeys(groups[rows]):
             bounds = shapely.total_bounds(ground[rows[groups[rows] == group]]).tolist()
             yield {"scene": scene["name"], "crs": scene["crs"], "bounds": bounds}
-
-
-def bare_stretches(sides: list[Tiles], scenes: list[dict[str, Any]]) -> Iterator[str]:
-    """Where there are no labels for several tiles in each direction, in words."""
-    size, reach = sides[0].size, _STRETCH * (sides[0].size - sides[0].overlap) / 2
-    numbers, xs, ys, widths, heights = (
-        np.concatenate([tiles.column(name)[tiles.column("vertices") == 0] for tiles in sides])
-        for name in ("scene", "x", "y", "width", "height")
-    )
-    for rows in (rows for rows in _by_scene(numbers) if len(rows) >= _STRETCH**2):
-        scene = scenes[numbers[rows[0]]]
-        bare = shapely.union_all(shapely.box(xs[rows], ys[rows], xs[rows] + widths[rows], ys[rows] + heights[rows]))
-        for part in sorted(shapely.get_parts(bare), key=lambda part: -part.area):
-            if not part.buffer(-reach, join_style="mitre").is_empty:
-                place = span(moved(part, np.array(scene["transform"])), scene["crs"])
-                file = f" in {Path(scene['name']).name}" if scene["files"] == 1 else ""
-                yield f"{part.area / size**2:,.0f} tiles' worth at {place}{file}"
 
 
 def _by_scene(scenes: np.ndarray) -> list[np.ndarray]:

@@ -15,6 +15,7 @@ from project.data.threads import stream_map
 from project.errors import UserError, format_list
 from project.files import write_arrays, write_json
 from project.tasks.polygon.geo.blocks import block_boxes, block_fingerprint, file_fingerprint
+from project.tasks.polygon.geo.coverage import labelled_region
 from project.tasks.polygon.geo.layouts import Scene, SceneFinder
 from project.tasks.polygon.geo.mosaic import ImageryProfile, Mosaic
 from project.tasks.polygon.geo.rasters import value_range, value_sample
@@ -41,6 +42,7 @@ class Surveyor:
     """The settings are the data module's. A checkpoint's `profile`, if given, replaces what the data suggests.
 
     size, cropped: the side of a training image, and whether that is a crop with a size of its own.
+    infers_area: whether to leave out what lies far from every label.
     """
 
     size: int
@@ -50,6 +52,7 @@ class Surveyor:
     values: Any
     bands: Any
     profile: ImageryProfile | None
+    infers_area: bool
 
     def write(self, finder: SceneFinder, folder: Path) -> None:
         scenes, area = finder.scenes, finder.labelled_area
@@ -67,17 +70,20 @@ class Surveyor:
             )
         files = enumerate(stream_map(file_fingerprint, rasters, 8))
         mosaics = [Mosaic(scene.rasters, profile) for scene in scenes]
-        rows = [
-            (number, *row)
-            for number, (scene, mosaic) in enumerate(zip(scenes, mosaics, strict=True))
-            for row in _blocks(scene, mosaic, area, geometry, files)
-        ]
+        rows, described = [], []
+        for number, (scene, mosaic) in enumerate(zip(scenes, mosaics, strict=True)):
+            labels = scene.vectors.on(mosaic, geometry) if scene.vectors else _mask_overview(mosaic)
+            inferred = labelled_region(labels, _imagery(mosaic)) if self.infers_area else None
+            limits = shapely.union_all(area.on(mosaic, "polygons")) if area else inferred
+            rows += [(number, *row) for row in _blocks(scene, mosaic, labels, limits, files)]
+            described.append(_described(scene, mosaic) | {"labelled": inferred and inferred.wkt})
         columns = dict(zip(_COLUMNS, zip(*rows, strict=True), strict=False))
         if not any(columns.get("labelled", ())):
             raise _no_labels(scenes, mosaics, area if not rows else None, geometry)
         hashes = {name: np.array(columns[name], np.uint64) for name in ("digest", "perceptual")}
         write_arrays(folder / _BLOCKS, {name: np.array(values) for name, values in columns.items()} | hashes)
-        described = [_described(scene, mosaic) for scene, mosaic in zip(scenes, mosaics, strict=True)]
+        if note := _unlabelled_note(described, mosaics):
+            finder.notes.append(note)
         names = [raster.entry.name.removeprefix(f"{finder.listing.root}/") for raster in rasters]
         summary = {"geometry": geometry, "look": asdict(profile), "scenes": described, "files": names}
         write_json(folder / _SUMMARY, summary | {"notes": finder.notes, "unreadable": finder.unreadable})
@@ -122,12 +128,14 @@ class Surveyor:
         return ImageryProfile([metres * shrink] * 2, 1.0, values, bands)
 
 
+def _imagery(mosaic: Mosaic) -> Any:
+    return shapely.union_all(mosaic.footprints.geometries)
+
+
 def _blocks(
-    scene: Scene, mosaic: Mosaic, area: Vectors | None, geometry: Geometry, files: Iterator[tuple[int, Any]]
+    scene: Scene, mosaic: Mosaic, labels: Shapes, limits: Any, files: Iterator[tuple[int, Any]]
 ) -> Iterator[tuple[Any, ...]]:
-    """A row of `_COLUMNS`, less the scene, for each block that reaches into the labelled area."""
-    limits = shapely.union_all(area.on(mosaic, "polygons")) if area else None
-    labels = scene.vectors.on(mosaic, geometry) if scene.vectors else _mask_overview(mosaic)
+    """A row of `_COLUMNS`, less the scene, for each block that reaches into `limits`, the labelled area."""
     coordinates = shapely.get_coordinates([*labels, limits]).round(1)
     code, tree = zlib.crc32(np.sort(coordinates, 0).tobytes()), shapely.STRtree(labels)
     for raster, (file, fingerprint) in zip(scene.rasters, files, strict=False):
@@ -137,6 +145,21 @@ def _blocks(
             labelled = len(tree.query(inside[number], "intersects")) > 0
             corners = shapely.get_coordinates(boxes[number])[:4]
             yield file, number, corners, labelled, code, *block_fingerprint(fingerprint, number)
+
+
+def _unlabelled_note(described: list[dict[str, Any]], mosaics: list[Mosaic]) -> str | None:
+    parts_left_out = [
+        f"{1 - shapely.from_wkt(scene['labelled']).intersection(_imagery(mosaic)).area / scene['area']:.0%} of "
+        f"{Path(scene['name']).name}"
+        for scene, mosaic in zip(described, mosaics, strict=True)
+        if scene["labelled"]
+    ]
+    if not parts_left_out:
+        return None
+    return (
+        f"Imagery far from every label is taken as unlabelled, and left out: {format_list(parts_left_out, 3)}. "
+        "If there is really nothing to label there, set data.area=null to learn from it too."
+    )
 
 
 def _enclosing_labels(scenes: list[Scene]) -> str | None:
