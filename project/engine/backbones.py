@@ -178,11 +178,12 @@ def quiet_transformers() -> Any:
     return transformers
 
 
-def download_error(name: str, error: Exception) -> UserError:
+def download_error(
+    name: str, error: Exception, alternative: str = "To train from scratch instead, add model.weights=null."
+) -> UserError:
     return UserError(
         f"Cannot get the weights of {name} ({str(error).strip().partition(chr(10))[0]}). Run once with a network "
-        "connection, or copy that machine's Hugging Face cache and set HF_HOME. "
-        "To train from scratch instead, add model.weights=null."
+        f"connection, or copy that machine's Hugging Face cache and set HF_HOME. {alternative}"
     )
 
 

@@ -120,6 +120,9 @@ class PhotoData(DataModule):
             return Photos(*packs, found.rows[::stride], self.size, poses, self.maker(), self.antialias, self.srgb)
 
         self.validation = samples(scored, self.val_stride) if isinstance(scored, FoundPhotos) else scored
+        if isinstance(train, StereoPairs):  # their left views are trained on like any photos
+            found, left_views = self._photos(root), {scene[0] for scene in train.scenes}
+            train = found.only(np.array([Path(found.photos.path(row)) in left_views for row in found.rows]))
         if train is not None:
             self.training = replace(samples(train), pipeline=None if self.augment is None else Pipeline(self.augment))
 
@@ -128,9 +131,7 @@ class PhotoData(DataModule):
         train = split_folder(root, "train") or root
         photos = subfolder(train, "images") or train
         others = [folder for name in ("val", "test", self.split) if (folder := split_folder(root, name))]
-        if photos == root and not others and holds_stereo(root):
-            if training:
-                raise UserError(f"{root} holds stereo pairs, which are for scoring. Give it as data.val_root.")
+        if photos == root and not others and holds_stereo(root) and (split == "train" or not training):
             return self._stereo(root)
         if split == "train":
             if photos != root or not others or self.split == "all":

@@ -14,6 +14,7 @@ from project.data.scan import Listing, listed, scan, scan_images, subfolder, sub
 from project.errors import UserError, format_list
 from project.tasks.view_synthesis.disparity import maps
 from project.tasks.view_synthesis.disparity.agreement import hold_disparity
+from project.tasks.view_synthesis.stereo import holds_stereo
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +36,18 @@ class Layout(NamedTuple):
     photos: Listing
     maps: Listing | None
     depth: bool  # whether the maps are larger where things are farther
+    stereo: bool = False  # whether the photos are left views, each with its map beside it
 
     @classmethod
     def of(cls, folder: Path, depth: bool = False) -> "Layout":
         """Photos are in `images/` or else in the folder itself. `depth` says that the maps are known to hold that."""
         images, named = subfolder(folder, "images"), map_folders(folder)
         photos = scan_images(images or folder)
+        if images is None and holds_stereo(folder):
+            left_views = listed(folder, [name for name in photos if Path(name).stem.lower() == "left"])
+            if not len(left_views):
+                raise UserError(f"{folder} has a {maps.STEREO_MAP} file, but no left.png beside it. Add that.")
+            return cls(left_views, scan(folder, maps.MAP_ENDINGS, quiet=True), False, stereo=True)
         if images is None and (apart := (*(f"{one.name}/" for one in named), *_grey_twins(photos, named))):
             photos = listed(folder, [name for name in photos if not name.startswith(apart)])
             if not len(photos):
@@ -62,7 +69,8 @@ class Layout(NamedTuple):
         """Each photo's map, if it has one."""
         if not self.maps:
             return [None] * len(self.photos)
-        files = list(map(maps.MapFolder.of(self.maps.root, self.maps).find, self.photos))
+        names = (str(Path(name).with_stem(maps.STEREO_MAP)) if self.stereo else name for name in self.photos)
+        files = list(map(maps.MapFolder.of(self.maps.root, self.maps).find, names))
         if not any(files):
             raise UserError(
                 f"No file in {self.maps.root} is named like a photo: it has {format_list(self.maps, 2)}, and the "

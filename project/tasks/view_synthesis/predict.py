@@ -22,6 +22,7 @@ from project.tasks.view_synthesis.disparity.estimator import Estimator
 from project.tasks.view_synthesis.layout import Layout
 from project.tasks.view_synthesis.rendering.framing import cropped_size
 from project.tasks.view_synthesis.rendering.writers import LARGEST
+from project.tasks.view_synthesis.stereo import holds_stereo
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ def find_photo_inputs(inputs: Any, disparity: Any, depth: bool) -> list[PhotoInp
 
 
 def _with_folder_maps(source: Path, depth: bool) -> list[PhotoInput]:
-    if not (source.is_dir() and subfolders(source)):
+    if not (source.is_dir() and (subfolders(source) or holds_stereo(source))):
         return [PhotoInput(photo, None, depth) for photo in find_inputs(source)]
     layout = Layout.of(source, depth)
     if layout.maps is None and layout.photos.root != source:  # images/ is then one folder of photos among others

@@ -19,7 +19,7 @@ from project.errors import UserError
 from project.tasks.view_synthesis.disparity import maps
 from project.tasks.view_synthesis.rendering.camera import FOCAL
 
-_PARTS = ("left", "right", "disparity_left")
+_PARTS = ("left", "right", maps.STEREO_MAP)
 _LONGEST = 1024  # pixels; larger pairs are scored shrunk
 _PNG_UNITS = 256  # to a pixel
 
@@ -27,7 +27,7 @@ _PNG_UNITS = 256  # to a pixel
 def holds_stereo(root: Path) -> bool:
     """Whether `root` or a folder directly in it has a `disparity_left` file."""
     folders = [str(root), *(entry.path for entry in os.scandir(root) if entry.is_dir() and entry.name[0] != ".")]
-    return any(name.lower().startswith(f"{_PARTS[2]}.") for folder in folders for name in os.listdir(folder))
+    return any(name.lower().startswith(f"{maps.STEREO_MAP}.") for folder in folders for name in os.listdir(folder))
 
 
 @dataclass
@@ -62,7 +62,7 @@ class StereoPairs(Samples):
         return self
 
     def positional_hold_out(self, settings: dict[str, Any]) -> None:
-        """Stereo pairs are never trained on."""
+        """No run of format 1 trained on stereo pairs."""
 
     def __len__(self) -> int:
         return len(self.scenes)
@@ -81,12 +81,11 @@ class StereoPairs(Samples):
         *views, file = self.scenes[index]
         left, right = map(read_image, views)
         try:
-            shifts = maps.read_values(file)
+            shifts = maps.to_disparity(maps.read_values(file))
             if ending(file.name) not in (".npy", ".pfm"):
                 if shifts.max() < _PNG_UNITS:
                     raise maps.MapError(f"all under one pixel; save 16 bits with {_PNG_UNITS} units to a pixel")
                 shifts /= _PNG_UNITS
-            shifts = maps.to_disparity(np.where(shifts > 0, shifts, np.float32("nan")))
         except (maps.MapError, OSError) as error:
             raise UserError(f"Cannot use {file}: {error}.") from error
         if not left.shape[:2] == right.shape[:2] == shifts.shape:

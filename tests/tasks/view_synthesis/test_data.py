@@ -269,8 +269,11 @@ def test_stereo_pairs():
     first, second = batch_of(opened(stage="validate").validation, 0, 1)["pairs"]
     assert first["source_disparity"].unique().tolist() == [0.5, 1] and second["target"].shape == (1, 3, 40, 50)
     assert first["pose"][0, 0, 3].item() == pytest.approx(-12 / (0.58 * 96))
-    with pytest.raises(UserError, match="for scoring"):
-        opened()
+    data = opened(val_fraction=0.1)
+    assert len(data.training) == len(data.validation) == 1
+    assert {Path(data.training.photos.path(data.training.rows[0])), data.validation.scenes[0][0]} == {
+        Path(f"data/{scene}/left.png").absolute() for scene in "ab"
+    }
     with pytest.raises(UserError, match="only view_synthesis"):
         opened(stage="validate", kind=InpaintingData)
     Image.new("L", (96, 64), 12).save("data/a/disparity_left.png")

@@ -96,6 +96,16 @@ def test_scores_on_stereo_pairs(synthesis_run):
     assert np.isfinite(list(scores.values())).all() and Path("scored/panel.png").exists()
 
 
+@pytest.mark.parametrize("folder", ["stereo", "stereo/a"])
+def test_a_stereo_folder_is_predicted_from_its_left_views_and_measured_maps(folder):
+    write_stereo("stereo/a")
+    model = project.load("view_synthesis")
+    known = np.array(Image.open("stereo/a/disparity_left.png"))
+    known[:3, :3] = known[4, 4]
+    (found,), (expected,) = model.predict(folder), model.predict("stereo/a/left.png", disparity=known)
+    assert found.name.endswith("left.png") and torch.equal(found.planes, expected.planes)
+
+
 def test_another_root_is_scored_instead_of_the_runs_validation_folder():
     write_scenes("data", 3, first=1), write_scenes("held", 2, first=4), write_scenes("new/val", 1, first=6)
     write_stereo("stereo/a")

@@ -110,7 +110,8 @@ def _pipeline(name: str, device: str) -> Any:
         with torch.inference_mode(False), torch.random.fork_rng([]):
             return transformers.pipeline("depth-estimation", name, device=device, trust_remote_code=False)
     except OSError as error:
-        raise download_error(name, error) from error
+        others = "Or give disparity maps, or name another depth model with data.estimator or --estimator."
+        raise download_error(name, error, others) from error
     except ValueError as error:
         raise UserError(f"{name} is not a depth model that transformers knows. Try {DEFAULT_ESTIMATOR}.") from error
 

@@ -14,6 +14,7 @@ from project.data.decode import MAX_PIXELS, Kind, inspect, upright
 from project.data.scan import ending
 from project.errors import UserError
 
+STEREO_MAP = "disparity_left"
 MAP_ENDINGS = frozenset({".png", ".npy", ".pfm", ".tif", ".tiff", ".pgm", ".jpg", ".jpeg", ".webp"})
 _EDGE = 0.03  # a slope, by Sobel's measure, in a map that spans 0..1
 _LOSSY_TINT = 2  # grey levels by which lossy compression makes the channels of a grey picture differ
@@ -54,7 +55,12 @@ def _folded(name: str) -> str:
 
 
 def read_values(path: Path) -> np.ndarray:
-    """A file's one channel, in its own units."""
+    """A file's one channel, in its own units. A stereo pair's map has 0 where it is unknown, which becomes NaN."""
+    values = _stored_values(path)
+    return np.where(values > 0, values, np.float32("nan")) if path.stem.lower() == STEREO_MAP else values
+
+
+def _stored_values(path: Path) -> np.ndarray:
     if ending(path.name) == ".npy":
         try:
             mapped = np.lib.format.open_memmap(path, "r")
