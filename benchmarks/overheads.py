@@ -13,16 +13,19 @@ from lightning import Callback
 import project
 from benchmarks import photos
 
-LIBRARIES = "import torch, torchvision, lightning, timm, cv2, pyarrow"
+# With garbage collection paused, as the programs have it.
+LIBRARIES = "import gc; gc.disable(); import torch, torchvision, lightning, timm, cv2, pyarrow; gc.freeze()"
 
 
-def seconds(*arguments: object) -> float:
-    """The best of three runs of Python with these arguments."""
+def seconds(*arguments: object, repeats: int = 3, code: int = 0) -> float:
+    """The best time of Python with these arguments, which must end with the exit `code`."""
     times = []
-    for _ in range(3):
+    for _ in range(repeats):
         start = time.perf_counter()
-        subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, check=False)
+        done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, check=False, text=True)
         times.append(time.perf_counter() - start)
+        if done.returncode != code:
+            raise RuntimeError(done.stderr)
     return min(times)
 
 
@@ -42,10 +45,9 @@ def main(folder: Path) -> None:
     trainer.fit(model, data)
     print(f"Memory after epochs 5, 10, 15 and 20: {memory.megabytes[4::5]} MB")
     print(f"train --help: {seconds('-m', 'project.train', '--help'):.2f} s")
-    print(f"A mistyped task: {seconds('-m', 'project.train', 'task=simclrr'):.2f} s")
+    print(f"A mistyped task: {seconds('-m', 'project.train', 'task=simclrr', code=2):.2f} s")
     arguments = [folder / "run", photos.images(folder / "data")[0], "-o", folder / "out.csv", "--overwrite"]
     whole, libraries = seconds("-m", "project.predict", *arguments), seconds("-c", LIBRARIES)
-    assert (folder / "out.csv").exists()
     print(f"predict on one image: {whole:.2f} s, of which importing the libraries takes {libraries:.2f} s")
 
 
