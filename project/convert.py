@@ -16,7 +16,7 @@ def main() -> None:
     name = peek("--task") or parser.parse_args().task
     from project.engine.checkpoint.loading import task_class
 
-    console.quieten_libraries()
+    console.imports_done()
     kind = task_class(name)
     arguments, options = parse_with(parser, kind.convert)
     check_output(arguments.output, [".ckpt"], arguments.overwrite)

@@ -12,7 +12,7 @@ def main() -> None:
     from project.engine.checkpoint.export import export_onnx, export_safetensors, onnx_paths
     from project.engine.checkpoint.loading import load_task
 
-    console.quieten_libraries()
+    console.imports_done()
     task = load_task(arguments.checkpoint, "cpu")
     onnx = arguments.output.suffix.lower() == ".onnx"
     paths = list(onnx_paths(task, arguments.output).values()) if onnx else [arguments.output]

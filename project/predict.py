@@ -28,7 +28,7 @@ def main() -> None:
     from project.engine.checkpoint.loading import load_task
     from project.engine.devices import limit_threads
 
-    console.quieten_libraries()
+    console.imports_done()
     limit_threads()
     task = load_task(source, peek("--device") or "auto")
     arguments, options = parse_with(parser, task.predict_to, *filter(None, [getattr(task, "predict", None)]))

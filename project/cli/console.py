@@ -1,6 +1,7 @@
 """What the programs print: the project's messages once each, no library chatter, and mistakes without a traceback."""
 
 import errno
+import gc
 import logging
 import os
 import sys
@@ -62,10 +63,24 @@ def quieten_libraries() -> None:
         warnings.filterwarnings("ignore", message)
 
 
+def imports_done() -> None:
+    """A program calls this once it has imported Lightning."""
+    quieten_libraries()
+    if not gc.isenabled():
+        gc.freeze()
+        gc.enable()
+
+
 @contextmanager
 def program() -> Iterator[None]:
-    """Surround a program's work."""
+    """Surround a program's work.
+
+    Garbage collection pauses until `imports_done`, and then passes over what the libraries made. Scanning those objects
+    again and again, as they are imported and at exit, would take a third of a short command's time.
+    """
     show_messages()
+    if "lightning" not in sys.modules:
+        gc.disable()
     try:
         yield
     except (SharedError, Stopped) as error:
@@ -94,6 +109,8 @@ def program() -> Iterator[None]:
             "Out of memory. Lower data.batch_size (trainer.accumulate_grad_batches makes up for it), "
             "data.val_batch_size or data.image_size; in predict, lower --batch-size."
         )
+    finally:
+        gc.enable()
 
 
 def _fail(message: object) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from project.cli.config import published_data
-from project.cli.console import quieten_libraries
+from project.cli.console import imports_done
 from project.cli.jobs import export_job
 from project.engine.builder import Run, build_evaluation, build_run
 from project.engine.callbacks.results import format_score
@@ -22,7 +22,7 @@ _SMALL_SET = 5000  # samples, below which a score is shown with its interval
 
 
 def run_job(program: str, config: Config) -> None:
-    quieten_libraries()
+    imports_done()
     if config["trainer"]["limit_predict_batches"] is not None:
         raise UserError("trainer.limit_predict_batches has no effect here. Leave it out.")
     run = build_run(config) if program == "train" else build_evaluation(config, published_data)

@@ -16,7 +16,6 @@ from project.data.inputs import Input, find_inputs, in_batches, read_inputs
 from project.data.scan import IMAGE_ENDINGS, VIDEO_ENDINGS, is_video
 from project.data.threads import stream_map
 from project.engine.arguments import Fraction, validated
-from project.engine.devices import reuse_freed_memory
 from project.engine.embeddings import NEAR_DUPLICATE, Embeddings
 from project.engine.task import Task
 from project.errors import MissingExtra, UserError
@@ -43,7 +42,6 @@ class EmbeddingTask(Task):
         """Embed images, videos and folders of them. A video gives a frame every `frame_interval` seconds."""
         origins: list[Origin] = []
         embeddings = []
-        reuse_freed_memory(self.device)
         with self.predicting():
             interval = self.facts.get("frame_interval", 0.5) if frame_interval is None else frame_interval
             for tags, images in in_batches(self._views(inputs, interval), batch_size, self.device):

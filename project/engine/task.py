@@ -146,6 +146,7 @@ class Task(TaskHooks):
         """Evaluation mode at inference precision and without gradients; afterwards each layer is as it was."""
         if not hasattr(self, "net"):
             raise UserError("This model has no weights yet. Fit it, or open a checkpoint with project.load.")
+        reuse_freed_memory(self.device)
         modes = {module: module.training for module in self.modules()}
         self.eval()
         try:

@@ -137,6 +137,18 @@ def test_a_mistake_gets_one_message_and_leaves_no_folder(arguments, words):
     assert not Path("runs").exists()
 
 
+def test_garbage_collection_pauses_only_while_a_program_imports():
+    script = """if True:
+        import gc
+        from project.cli import console
+        with console.program():
+            paused = not gc.isenabled()
+            console.imports_done()
+            print(paused, gc.isenabled(), gc.get_freeze_count() > 0)
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["True"] * 3
+
+
 def test_help_and_mistakes_do_not_import_torch():
     script = """if True:
         import runpy, sys

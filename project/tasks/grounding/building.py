@@ -1,5 +1,6 @@
 """From the model's settings and the facts of its data to a network."""
 
+import itertools
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -20,7 +21,7 @@ from project.tasks.grounding.network.encoders import (
     TransformerWords,
     describe_siglip,
 )
-from project.tasks.grounding.network.frozen import FrozenNet
+from project.tasks.grounding.network.frozen import FrozenNet, round_to_half
 from project.tasks.grounding.network.lbyl import LBYLNet, create_feature_backbone
 from project.tasks.grounding.network.text import BiLSTM, TextEncoder, Transformer, describe_transformer
 from project.tasks.grounding.words import SPECIAL, build_vocabulary
@@ -115,6 +116,8 @@ def build_frozen(settings: Any, facts: Facts, pretrained: bool, pretrained_text:
             f"{_MAX_SIDE}. Lower data.image_size."
         )
     text = (SiglipWords if "filler" in facts["text"] else TransformerWords)(facts["text"], pretrained_text)
+    for encoder in itertools.compress((backbone, text), (pretrained, pretrained_text)):
+        round_to_half(encoder)
     return FrozenNet(
         _normalisation(settings, backbone),
         backbone,

@@ -17,7 +17,6 @@ from project.engine.arguments import Fraction, validated
 from project.engine.checkpoint.files import read_state
 from project.engine.checkpoint.migrations import ENTRY
 from project.engine.checkpoint.weights import load_exactly, uncompiled
-from project.engine.devices import reuse_freed_memory
 from project.engine.distributed import from_all_ranks
 from project.engine.intervals import Interval
 from project.engine.optim.optimizer import ParameterGroup
@@ -314,7 +313,6 @@ class Grounding(Task):
         phrase_column: a table's column of phrases
         batch_size: images, and phrases, handled at once
         """
-        reuse_freed_memory(self.device)
         with self.predicting():
             phrases = [phrase] if isinstance(phrase, str) else phrase or []
             queries = read_queries(inputs, phrases, {"image": image_column, "phrase": phrase_column}, self.tokeniser)

@@ -18,7 +18,6 @@ from project.engine.checkpoint.files import read_state
 from project.engine.checkpoint.migrations import ENTRY
 from project.engine.checkpoint.sources import backbone_settings, separate
 from project.engine.checkpoint.weights import load_exactly, load_fitting, strip_prefix, with_positions_for
-from project.engine.devices import reuse_freed_memory
 from project.engine.embedding_task import EmbeddingTask
 from project.engine.intervals import Interval, share_interval
 from project.engine.optim.layers import FineTuning
@@ -354,7 +353,6 @@ class ImageNet(EmbeddingTask):
         top: how many classes to list for each image
         batch_size: images classified at once
         """
-        reuse_freed_memory(self.device)
         with self.predicting():
             return classify(self.net, self.facts, inputs, top, self.binary_loss, batch_size)
 

@@ -36,7 +36,10 @@ def rasterise(ring: np.ndarray, size: int) -> np.ndarray:
     row = np.ceil(((np.minimum(v[1:], v[:-1]) + 0.5) / _FINE - 0.5).clip(0, size)).astype(np.int64)
     changes = np.zeros((size + 1, size), bool)
     np.logical_xor.at(changes, (row[passes], column[passes]), True)
-    return np.logical_xor.accumulate(changes[:size])
+    if passes.any():
+        crossed = changes[row[passes].min() : row[passes].max() + 1, column[passes].min() : column[passes].max() + 1]
+        np.logical_xor.accumulate(crossed, out=crossed)
+    return changes[:size]
 
 
 class Matches(NamedTuple):
@@ -58,7 +61,8 @@ def match(found: np.ndarray, confidence: np.ndarray, truth: np.ndarray, sizes: n
     outcome = np.where((areas >= low) & (areas <= high), 0, -1).astype(np.int8)[:, None].repeat(len(_THRESHOLDS), 1)
     free = np.ones((len(_SIZES), len(_THRESHOLDS), len(truth)), bool)
     for index, mask in enumerate(packed if len(truth) else ()):
-        shared = np.bitwise_count(mask & true_packed).sum((1, 2))
+        rows = mask.any(1)
+        shared = np.bitwise_count(mask[rows] & true_packed[:, rows]).sum((1, 2))
         iou = shared / np.maximum(areas[index] + true_areas - shared, 1)
         # A truth of the right size comes before any other, and of equals the last one wins.
         merit = (free & (iou >= _THRESHOLDS[:, None])) * (iou + counts[:, None])

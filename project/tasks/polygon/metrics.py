@@ -4,6 +4,7 @@
 with nothing to measure is absent.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NotRequired, TypedDict
 
@@ -119,9 +120,12 @@ def tangent_errors(found: Shapes, truth: Shapes) -> list[float]:
     if not len(found) or not len(truth):
         return []
     true = shapely.union_all(truth).buffer(1e-4)
-    outline, errors = true.boundary, []
+    rings, errors = shapely.get_parts(true.boundary), []
     for region in parts(shapely.union_all(found), "polygons"):
         if region.intersection(true).area > region.area / 2:
+            # No point of the region is further from the nearest ring than this, so further rings do not matter.
+            gaps, diagonal = shapely.distance(region.envelope, rings), math.dist(region.bounds[:2], region.bounds[2:])
+            outline = shapely.multilinestrings(rings[gaps <= gaps.min() + diagonal])
             cosines = np.concatenate([_cosines(ring, outline) for ring in paths(region)])
             if len(cosines):
                 errors.append(float(np.degrees(np.arccos(min(cosines.min(), 1)))))
@@ -275,7 +279,7 @@ def tile_rows(found: Sequence[Detections], truth: Sequence[Shapes], size: int, g
             "areas": np.array([(ours & theirs).sum(), (ours | theirs).sum(), size**2]),
         }
 
-    return stack(list(stream_map(row, zip(found, truth, strict=True), 4)))
+    return stack(list(stream_map(row, zip(found, truth, strict=True))))
 
 
 def _measured(metric: Any, found: Instances, truth: Instances) -> dict[str, Any]:

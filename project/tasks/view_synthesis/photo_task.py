@@ -8,7 +8,6 @@ import numpy as np
 import pydantic
 
 from project.engine.arguments import Fraction, validated
-from project.engine.devices import reuse_freed_memory
 from project.engine.task import Task
 from project.errors import require
 from project.tasks.view_synthesis.disparity import maps
@@ -93,7 +92,6 @@ class Photo3DTask(Task):
         ending, ratio = writers.ending_of(output, format), writers.parse_aspect(aspect)
         if ending == ".mp4":
             require("av", "video")
-            reuse_freed_memory(self.device)
         options = with_defaults(self.predict, options)
         photo_inputs = find_photo_inputs(inputs, options["disparity"], options["depth"])
         files, size = output_paths(photo_inputs, output, ending), options["size"] or writers.SIZES[ending]

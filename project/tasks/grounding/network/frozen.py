@@ -214,7 +214,7 @@ def vote(boxes: torch.Tensor, logits: torch.Tensor, count: int) -> tuple[torch.T
 
 
 class FrozenNet(nn.Module):
-    """It has `LBYLNet`'s methods for predicting. The encoders' weights are rounded so that float16 holds them."""
+    """It has `LBYLNet`'s methods for predicting."""
 
     candidates_per_box = 3
     calibrated: torch.Tensor
@@ -233,8 +233,8 @@ class FrozenNet(nn.Module):
     ) -> None:
         super().__init__()
         self.normalise, self.backbone, self.text, self.size = normalise, backbone, text, size
-        for parameter in (*backbone.parameters(), *text.parameters()):
-            parameter.requires_grad_(False).copy_(parameter.half())
+        backbone.requires_grad_(False)
+        text.requires_grad_(False)
         self.proposer = Proposer(backbone.width, backbone.side, width)
         self.matcher = Matcher(
             text.width, backbone.side, width, word_fusion=word_fusion, alignment=alignment, context=context
@@ -273,6 +273,13 @@ class FrozenNet(nn.Module):
 def encoders_are_frozen(net: FrozenNet) -> bool:
     """A callback may thaw them."""
     return not any(parameter.requires_grad for part in (net.backbone, net.text) for parameter in part.parameters())
+
+
+@torch.no_grad()
+def round_to_half(encoder: nn.Module) -> None:
+    """Round published weights so that `half_encoders` can store them."""
+    for parameter in encoder.parameters():
+        parameter.copy_(parameter.half())
 
 
 def half_encoders(net: FrozenNet, prefix: str) -> dict[str, torch.Tensor]:

@@ -24,6 +24,7 @@ from project.tasks.polygon.tokens import Detections
 CELL, _CONTEXT = 640, 64  # the network maps a cell at a time, and sees so much more on each side
 _WINDOW, _OVERLAP = 1024, 256  # in which shapes are traced
 _STRIDE = 32
+_WINDOWS_PER_TRIM = 8  # memory that is returned to the system is slow to get back
 _FLIPS, _ZOOMS = ((), (2, 3), (2,), (3,)), (1.0, 1.0, 0.8, 1.25)
 
 MapSink = Callable[[int, int, np.ndarray], None]  # takes x, y and a cell's maps
@@ -79,7 +80,8 @@ class DenseDetector:
     ) -> Iterator[tuple[int, int, np.ndarray]]:
         cells: dict[tuple[int, int], np.ndarray] = {}
         corners = itertools.product(itertools.pairwise([*ys, mosaic.height + CELL]), xs)
-        for (y, next_y), x in tqdm(corners, total=len(xs) * len(ys), unit="window", leave=False, delay=2, disable=None):
+        progress = tqdm(corners, total=len(xs) * len(ys), unit="window", leave=False, delay=2, disable=None)
+        for count, ((y, next_y), x) in enumerate(progress, 1):
             # Only the cells that a later window will need are kept.
             cells = {(u, v): maps for (u, v), maps in cells.items() if v + CELL > (next_y if u + CELL <= x else y)}
             width, height = min(_WINDOW, mosaic.width), min(_WINDOW, mosaic.height)
@@ -92,7 +94,8 @@ class DenseDetector:
                 part = cells[u, v][:, max(y - v, 0) : y + height - v, max(x - u, 0) : x + width - u]
                 window[:, max(v - y, 0) :, max(u - x, 0) :][:, : part.shape[1], : part.shape[2]] = part
             yield x, y, window
-            return_freed_memory()
+            if count % _WINDOWS_PER_TRIM == 0:
+                return_freed_memory()
 
     def _cell(self, mosaic: Mosaic, x: int, y: int) -> np.ndarray:
         left, top = max(x - _CONTEXT, 0), max(y - _CONTEXT, 0)
