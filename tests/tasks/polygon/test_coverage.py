@@ -1,5 +1,7 @@
 """Imagery that nobody labelled is neither trained on nor scored."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import shapely
@@ -9,7 +11,7 @@ from project.engine.builder import build_evaluation
 from project.tasks.polygon.geo.coverage import labelled_region
 from project.tasks.polygon.shapes import as_shapes, moved, shift
 from tests.support import run
-from tests.tasks.polygon.maps import agreement, read, town, write_labels, write_raster
+from tests.tasks.polygon.maps import agreement, grid, read, town, write_geojson, write_labels, write_raster, write_town
 from tests.workloads import TINY
 
 SCENE = shapely.box(0, 0, 4000, 3000)
@@ -34,9 +36,20 @@ def test_a_lone_building_or_road_keeps_its_surroundings(label):
     assert region.covers(label.buffer(490) & SCENE) and label.buffer(800).covers(region)
 
 
-def test_small_images_and_images_without_labels_are_kept_whole():
+def test_small_images_are_kept_whole():
     assert labelled_region(PATCH, shapely.box(0, 0, 1200, 800)) is None
-    assert labelled_region(as_shapes([]), SCENE) is None
+
+
+@pytest.mark.parametrize("own_files", [False, True])
+def test_a_scene_without_labels_is_used_only_if_it_has_a_label_file_of_its_own(own_files):
+    write_town("root")
+    write_raster("root/far.tif", np.full((1100, 1100, 3), 40, np.uint8), grid(east=600_000))
+    if own_files:
+        Path("root/houses.geojson").rename("root/town.geojson")
+        write_geojson("root/far.geojson", [])
+    data = read("root", image_size=128, resolution="native", val_fraction=0)
+    used = {Path(data.scenes[number]["name"]).stem for number in data.training.column("scene")}
+    assert used == ({"town", "far"} if own_files else {"town"})
 
 
 def write_partly_labelled(root):

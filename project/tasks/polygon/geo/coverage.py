@@ -21,7 +21,7 @@ def labelled_region(labels: Shapes, imagery: Any) -> Any | None:
     A settlement is outlined tightly, since its edge may be where the labelling stopped. A lone building or road keeps
     its surroundings, since whoever drew it has looked at those.
     """
-    if imagery.area < _GAP**2 or not len(labels):
+    if imagery.area < _GAP**2:
         return None
     width, height = imagery.bounds[2:]
     cell = max(_CELL, math.ceil(max(width, height) / _MAX_CELLS))

@@ -3,6 +3,7 @@
 import json
 import math
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -71,12 +72,15 @@ class Surveyor:
         files = enumerate(stream_map(file_fingerprint, rasters, 8))
         mosaics = [Mosaic(scene.rasters, profile) for scene in scenes]
         rows, described = [], []
+        users = Counter(scene.vectors for scene in scenes if scene.vectors)
         for number, (scene, mosaic) in enumerate(zip(scenes, mosaics, strict=True)):
             labels = scene.vectors.on(mosaic, geometry) if scene.vectors else _mask_overview(mosaic)
-            inferred = labelled_region(labels, _imagery(mosaic)) if self.infers_area else None
+            # An empty label file or mask of a scene's own says that there is nothing to label.
+            infers = self.infers_area and (len(labels) or (scene.vectors and users[scene.vectors] > 1))
+            inferred = labelled_region(labels, _imagery(mosaic)) if infers else None
             limits = shapely.union_all(area.on(mosaic, "polygons")) if area else inferred
             rows += [(number, *row) for row in _blocks(scene, mosaic, labels, limits, files)]
-            described.append(_described(scene, mosaic) | {"labelled": inferred and inferred.wkt})
+            described.append(_described(scene, mosaic) | {"labelled": shapely.to_wkt(inferred)})
         columns = dict(zip(_COLUMNS, zip(*rows, strict=True), strict=False))
         if not any(columns.get("labelled", ())):
             raise _no_labels(scenes, mosaics, area if not rows else None, geometry)
