@@ -140,6 +140,10 @@ class ViewSynthesis(Photo3DTask):
         # Generated scenes have exact maps and plain colours, which leave AdaMPI nothing to learn beyond slicing.
         return "unmoved_psnr" if self.data and self.data.root is None and not self.refine else "untrained_psnr"
 
+    @property
+    def scores_start(self) -> bool:
+        return self.refine
+
     @classmethod
     def choose_recipe(cls, situation: Situation) -> RecipeChoice:
         return recipes.choose(situation)

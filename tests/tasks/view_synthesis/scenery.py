@@ -37,10 +37,10 @@ def write_scenes(folder, count, height=64, width=96, first=0):
     return Path(folder)
 
 
-def write_stereo(folder, height=64, width=96, shift=6):
+def write_stereo(folder, height=64, width=96, shift=6, seed=0):
     """The box scene, whose wall is `shift` pixels apart in the two views and whose box twice that."""
     Path(folder).mkdir(parents=True)
-    left, near = box_scene(height, width)
+    left, near = box_scene(height, width, seed)
     right = np.roll(left, -shift, 1)
     right[np.roll(near, -shift, 1) > 0] = 40
     right[np.roll(near, -2 * shift, 1) > 0] = RED

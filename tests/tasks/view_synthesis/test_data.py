@@ -265,7 +265,7 @@ def test_a_model_of_the_default_estimators_class():
 
 
 def test_stereo_pairs():
-    write_stereo("data/a"), write_stereo("data/b", 40, 50, 2)
+    write_stereo("data/a"), write_stereo("data/b", 40, 50, 2, seed=1)
     first, second = batch_of(opened(stage="validate").validation, 0, 1)["pairs"]
     assert first["source_disparity"].unique().tolist() == [0.5, 1] and second["target"].shape == (1, 3, 40, 50)
     assert first["pose"][0, 0, 3].item() == pytest.approx(-12 / (0.58 * 96))

@@ -1,5 +1,6 @@
 """The network that corrects the planes that need no training."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -23,9 +24,16 @@ from tests.tasks.view_synthesis.tiny import REFINE, Scenes
 def test_step_0_is_the_photo_without_training(refine_run):
     write_scenes("data", 1)
     fresh = ViewSynthesis(refine=True).create(ViewSynthesisData().facts())
-    untrained, trained = (project.load(model).predict("data")[0] for model in ("view_synthesis", refine_run))
+    models = "view_synthesis", refine_run / "checkpoints/last.ckpt"
+    untrained, trained = (project.load(model).predict("data")[0] for model in models)
     assert fresh.predict("data")[0].planes.equal(untrained.planes) and not trained.planes.equal(untrained.planes)
     assert np.array_equal(trained.view(), untrained.view())
+
+
+def test_training_that_does_harm_leaves_the_start_as_the_best_checkpoint():
+    support.run("train", *REFINE, "optimizer.lr=1", "run.dir=run").succeeded()
+    last, best = support.metrics("run"), json.loads(Path("run/best.json").read_text())
+    assert best["step"] == 0 and last["val/psnr"] < best["score"] == pytest.approx(last["val/untrained_psnr"])
 
 
 def test_training_sees_the_view_that_predicting_renders():
@@ -51,7 +59,7 @@ def test_the_step_compiles_whole_and_a_run_resumes_exactly(refine_run, traced):
 
 def test_two_devices_train_and_score_as_one_does(refine_run):
     support.run_on(2, "train", *REFINE, "run.dir=two").succeeded()
-    support.run("evaluate", "checkpoint=two", "run.dir=one").succeeded()
+    support.run("evaluate", "checkpoint=two/checkpoints/last.ckpt", "run.dir=one").succeeded()
     scores = support.metrics("one")
     assert {name: support.metrics("two")[name] for name in scores} == pytest.approx(scores, rel=1e-5)
     torch.testing.assert_close(support.weights("two"), support.weights(refine_run), rtol=0, atol=2e-4)
