@@ -1,6 +1,6 @@
 # @package _global_
 # Going on gently from pretrained weights. It is the default on a small set.
-# The backbone, image size and epochs follow the weights, data and device. No result is measured.
+# The backbone, image size and epochs follow the weights, data and device. docs/results.md has its results.
 #   python -m project.train recipe=simclr/finetune data.root=FOLDER [model.backbone=NAME | model.weights=FILE]
 defaults:
   - override /task: simclr
