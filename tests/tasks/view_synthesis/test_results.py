@@ -75,7 +75,8 @@ def test_training_on_photos_improves_stereo_pairs(real_data):
     source = real_data / "view_synthesis"
     command = ["task=view_synthesis", f"data.root={source / 'coco_noncommercial'}", "trainer.max_steps=80"]
     support.run("train", *command, "trainer.val_check_interval=80", "run.dir=run").succeeded()
-    support.run("evaluate", "checkpoint=run", f"data.root={source / 'stereo'}", "run.dir=stereo").succeeded()
+    trained = "checkpoint=run/checkpoints/last.ckpt"  # best.ckpt may be the start
+    support.run("evaluate", trained, f"data.root={source / 'stereo'}", "run.dir=stereo").succeeded()
     scores = shown("Stereo pairs", "stereo")
     assert scores["psnr"] >= scores["untrained_psnr"] and scores["occlusion_psnr"] > scores["untrained_occlusion_psnr"]
 
