@@ -5,6 +5,7 @@ defaults:
   - override /task: polygon
 
 model:
+  slots: 192
   scoring: published
 
 data:

@@ -5,6 +5,7 @@ defaults:
   - override /task: polygon
 
 model:
+  slots: 192
   bins: 224
   mean: [0.0, 0.0, 0.0]
   std: [1.0, 1.0, 1.0]

@@ -60,7 +60,7 @@ class Polygon(Task):
         scoring and predicting; and whether it squares buildings that are nearly square.
     freeze_depthwise: with the dense head, keep the backbone's depthwise filters, whose gradients are slow on a CPU.
     dense_weight: the weight of the dense head's maps as an auxiliary loss of Pix2Poly.
-    slots: the most vertices in a tile, or `auto` for as many as the training data needs.
+    slots: the most vertices in a tile. `auto` is as many as the training data needs; `None` is that, but at least 192.
     bins: coordinate tokens along a tile's side; by default one per pixel edge.
     width, layers, heads, feedforward, dropout: the decoder's.
     score_widths: the hidden layers of each of the two nets that score links.
@@ -99,7 +99,7 @@ class Polygon(Task):
         square: bool = True,
         freeze_depthwise: bool = False,
         dense_weight: NonNegativeFloat = 0.0,
-        slots: AtLeastTwo | Literal["auto"] = 192,
+        slots: AtLeastTwo | Literal["auto"] | None = None,
         bins: AtLeastTwo | None = None,
         width: PositiveInt = 256,
         layers: PositiveInt = 6,
@@ -170,7 +170,20 @@ class Polygon(Task):
 
     def start_from(self, source: dict[str, Any], same_task: bool) -> None:
         """A checkpoint of the other head gives its backbone."""
-        super().start_from(source, same_task and source[ENTRY]["facts"].get("head", "sequence") == self.facts["head"])
+        facts = source[ENTRY]["facts"]
+        same_head = same_task and facts.get("head", "sequence") == self.facts["head"]
+        if same_head and not self.is_dense:
+            self.net.set_slots(facts["slots"])
+            super().start_from(source, same_head)
+            self.net.set_slots(self.facts["slots"])
+        else:
+            super().start_from(source, same_head)
+
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        """Lightning loads a checkpoint after the network was built for the data, which may need other slots."""
+        super().set_extra_state(state)
+        if not self.is_dense and self.facts.get("slots", self.net.vocabulary.slots) != self.net.vocabulary.slots:
+            self.net.set_slots(self.facts["slots"])
 
     def parameter_groups(self) -> list[ParameterGroup]:
         if not self.is_dense:

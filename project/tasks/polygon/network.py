@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -192,6 +193,13 @@ class Pix2Poly(nn.Module):
         self.map_output = nn.Linear(width, len(MAPS) * _MAP_CELL**2) if with_maps else None
         if with_maps and math.isqrt(patches) ** 2 != patches:
             raise UserError(f"model.dense_weight needs a square grid of patches, and the backbone gives {patches}.")
+
+    def set_slots(self, slots: int) -> None:
+        """Change the number of vertex slots. Those that remain keep their position embeddings."""
+        positions, length = self.decoder.positions, 2 * slots + 1
+        added = 0.02 * torch.randn(1, max(0, length - positions.shape[1]), positions.shape[2])
+        positions.data = torch.cat([positions.data[:, :length], added.to(positions.data)], 1)
+        self.vocabulary = replace(self.vocabulary, slots=slots)
 
     def encode(self, images: Tensor) -> Tensor:
         """What the decoder attends to: (B, patches, width)."""

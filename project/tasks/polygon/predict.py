@@ -125,6 +125,7 @@ class ScenePredictor:
     facts: dict[str, Any]
     min_area: Callable[[Mosaic], float]
     batch_size: int | None = None
+    _warned_of_slots = False
 
     def map(self, mosaics: list[Mosaic]) -> Generator[_Scene, None, None]:
         """Each scene in turn. A batch of tiles may span several. Close this before using the network otherwise."""
@@ -203,7 +204,14 @@ class ScenePredictor:
         window, decoded, geometry = tile.window, tile.decoded, self.facts["geometry"]
         if decoded is None:
             return Detections(as_shapes([]), np.empty(0))
-        found = self.net.vocabulary.assemble(decoded.tokens, successors, decoded.confidence, geometry)
+        vocabulary = self.net.vocabulary
+        if len(vocabulary.vertices(decoded.tokens)) == vocabulary.slots and not self._warned_of_slots:
+            self._warned_of_slots = True
+            log.warning(
+                f"A tile of {tile.mosaic.name} fills all {vocabulary.slots} of the model's vertex slots, so shapes may "
+                "be missing there. For imagery this dense, train with more model.slots, or with model.head=dense."
+            )
+        found = vocabulary.assemble(decoded.tokens, successors, decoded.confidence, geometry)
         if window.valid.all():
             return found
         region = window.region()
