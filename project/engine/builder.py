@@ -127,6 +127,7 @@ def build_evaluation(config: Config, published_data: Callable[[str], Config]) ->
         if model is None and config["model"].get("weights") is None:
             raise UserError("There are no weights to evaluate. Give checkpoint=FILE or model.weights=pretrained.")
         model, data = model or _model(config), _data(config["data"], trainer)
+        data.model_facts = model.facts
         data.honour(model.known_split())
         data.setup("validate")
         torch.manual_seed(config["seed"])

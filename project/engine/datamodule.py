@@ -88,6 +88,7 @@ class DataModule(LightningDataModule):
         if self.fold >= (self.folds or 1):
             raise UserError(f"data.fold={self.fold} needs data.folds above it. Folds are counted from 0.")
         self._known = SplitRecord()  # that of the weights at hand
+        self.model_facts: dict[str, Any] = {}  # of the model at hand, for data that should not be read twice to `adopt`
         self.save_hyperparameters(self.arguments, logger=False)
         self.split_record: SplitRecord | None  # that of weights trained on this data
         self.validation_key: int | None  # changes when the scored samples do
@@ -225,8 +226,10 @@ class DataModule(LightningDataModule):
     # Lightning's hooks.
 
     def setup(self, stage: str) -> None:
-        if known_split := getattr(self.trainer and self.trainer.lightning_module, "known_split", None):
-            self.honour(known_split())
+        model: Any = self.trainer and self.trainer.lightning_module
+        if hasattr(model, "known_split"):
+            self.model_facts = model.facts
+            self.honour(model.known_split())
         if stage in ("test", "predict"):
             self.for_testing()
         else:

@@ -35,7 +35,7 @@ from project.tasks.polygon.tokens import Vocabulary
 log = logging.getLogger(__name__)
 
 _LAYOUT = 3  # raised when the cached tiles change
-_AUTO = "auto"
+AUTO_AREA = "auto"
 
 BandList = Annotated[list[PositiveInt], pydantic.Field(min_length=1)]
 
@@ -74,7 +74,7 @@ class PolygonData(DataModule):
     labels_path: PathLike | None = None
     layer: str | None = None
     where: str | None = None
-    area: PathLike | None = _AUTO
+    area: PathLike | None = AUTO_AREA
     geometry: Literal["auto", "polygons", "lines"] = "auto"
     resolution: Literal["auto", "native"] | PositiveFloat = "auto"
     bands: BandList | Literal["all"] | None = None
@@ -94,7 +94,7 @@ class PolygonData(DataModule):
     def arguments(self) -> dict[str, Any]:
         paths = {key: getattr(self, key) for key in ("labels_path", "area")}
         return super().arguments | {
-            key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path not in (None, _AUTO)
+            key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path not in (None, AUTO_AREA)
         }
 
     @property
@@ -112,7 +112,7 @@ class PolygonData(DataModule):
         self._reading = root, training
         finder, state = self._finder(root)
         values = self.values if self.values in (None, "scene") else [to_builtin(self.values)]
-        settings = (self.geometry, self.resolution, values, to_builtin(self.bands), profile, self.area == _AUTO)
+        settings = (self.geometry, self.resolution, values, to_builtin(self.bands), profile, self.area == AUTO_AREA)
         surveyor = Surveyor(self.training_size, self.training_size != self.image_size, *settings)
         # Settings are part of an entry's version, so that trying several leaves no copies.
         identity, version = (str(root), profile is None), (state, asdict(surveyor))
@@ -121,6 +121,11 @@ class PolygonData(DataModule):
         self.scenes, self.kind, self.profile = summary["scenes"], summary["geometry"], ImageryProfile(**summary["look"])
         if self.kind == "lines" and self.order == "shuffled":
             raise UserError("data.order=shuffled would lose where each line starts. Use sorted or stored.")
+        for note in summary["notes"] if profile is None else ():
+            log.warning(note)
+        scores_a_model = profile is None and not training and self.model_facts
+        if scores_a_model and (wanted := self._profile_for(self.model_facts)) != self.profile:
+            return self.read(root, training, wanted)
         tiler = Tiler(
             self.image_size,
             self.tile_overlap,
@@ -143,8 +148,6 @@ class PolygonData(DataModule):
         )
         if train:
             self.training = self._training_samples(cut("training", train))
-        for note in summary["notes"] if profile is None else ():
-            log.warning(note)
         if self.root is not None:
             metres = self.profile.resolution
             scale = (
@@ -169,15 +172,7 @@ class PolygonData(DataModule):
             raise UserError("Pix2Poly trains and predicts at one size. Set data.crop_size=null.")
         if facts["geometry"] != self.kind:
             raise UserError(f"This model draws {facts['geometry']}, but the labels are {self.kind}. Use other data.")
-        # What the settings leave open follows the model, so that other imagery looks like what it learned from.
-        known, profile = ImageryProfile(**facts["look"]), self.profile
-        if self.resolution == "auto":
-            profile = replace(profile, resolution=profile.resolution and known.resolution, shrink=known.shrink)
-        if self.values is None and profile.values and known.values:
-            profile = replace(profile, values=known.values)
-        if profile.channels != known.channels:
-            raise UserError(f"This model takes {known.channels} bands, and not {profile.channels}. Set data.bands.")
-        if profile != self.profile:
+        if (profile := self._profile_for(facts)) != self.profile:
             self.read(*self._reading, profile)
         if self.training:
             self.training.with_maps = dense or facts.get("with_maps", False)
@@ -193,6 +188,17 @@ class PolygonData(DataModule):
                     f"most {counts.max()}), so their targets lose whole shapes. To keep all, set model.slots=auto or "
                     "data.simplify, or use a finer data.resolution.",
                 )
+
+    def _profile_for(self, facts: dict[str, Any]) -> ImageryProfile:
+        """What the settings leave open follows the model, so that other imagery looks like what it learned from."""
+        known, profile = ImageryProfile(**facts["look"]), self.profile
+        if self.resolution == "auto":
+            profile = replace(profile, resolution=profile.resolution and known.resolution, shrink=known.shrink)
+        if self.values is None and profile.values and known.values:
+            profile = replace(profile, values=known.values)
+        if profile.channels != known.channels:
+            raise UserError(f"This model takes {known.channels} bands, and not {profile.channels}. Set data.bands.")
+        return profile
 
     def _finder(self, root: Path) -> tuple[SceneFinder, object]:
         """What finds the scenes, and a value that changes whenever its result may."""
@@ -232,7 +238,7 @@ class PolygonData(DataModule):
 
     def _existing(self, key: str) -> Path | None:
         """A path setting, which may be relative to the root."""
-        if (given := getattr(self, key)) in (None, _AUTO):
+        if (given := getattr(self, key)) in (None, AUTO_AREA):
             return None
         root = self._reading[0]
         for folder in (Path.cwd(), root.parent if root.is_file() else root):

@@ -7,6 +7,7 @@ from project.engine.backbones import published_settings
 from project.engine.checkpoint.files import read_checkpoint
 from project.engine.checkpoint.migrations import ENTRY
 from project.engine.recipes import RecipeChoice, Situation
+from project.tasks.polygon.data import AUTO_AREA
 from project.tasks.polygon.geo.rasters import RASTER_ENDINGS
 from project.tasks.polygon.geo.vectors import VECTOR_ENDINGS
 
@@ -43,7 +44,7 @@ def choose(situation: Situation) -> RecipeChoice:
 
 def _is_city(situation: Situation) -> bool:
     root, given = situation.root, situation.given
-    in_part = given.get("data.area") not in (None, "auto") or given.get("data.where")
+    in_part = given.get("data.area") not in (None, AUTO_AREA) or given.get("data.where")
     if in_part or _size(root, RASTER_ENDINGS) < _CITY_IMAGERY:
         return False
     if labels_path := given.get("data.labels_path"):

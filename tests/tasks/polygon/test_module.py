@@ -73,6 +73,7 @@ def test_evaluating_elsewhere_uses_the_labels_there_at_the_models_resolution():
     result = support.run("evaluate", "checkpoint=run", "data.root=other", "data.split=all", "run.dir=scored")
     metres = project.load("run").facts["look"]["resolution"][0]
     assert f"{metres:.3g} m per pixel" in result.succeeded().text and "all/iou" in support.metrics("scored")
+    assert result.text.count("Reading polygons") == 1
 
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in CONF.glob("recipe/polygon/*.yaml")))

@@ -71,13 +71,18 @@ class Surveyor:
             )
         files = enumerate(stream_map(file_fingerprint, rasters, 8))
         mosaics = [Mosaic(scene.rasters, profile) for scene in scenes]
-        rows, described = [], []
+        rows, described, left_out = [], [], []
         users = Counter(scene.vectors for scene in scenes if scene.vectors)
         for number, (scene, mosaic) in enumerate(zip(scenes, mosaics, strict=True)):
             labels = scene.vectors.on(mosaic, geometry) if scene.vectors else _mask_overview(mosaic)
             # An empty label file or mask of a scene's own says that there is nothing to label.
             infers = self.infers_area and (len(labels) or (scene.vectors and users[scene.vectors] > 1))
-            inferred = labelled_region(labels, _imagery(mosaic)) if infers else None
+            imagery = shapely.union_all(mosaic.footprints.geometries)
+            inferred = labelled_region(labels, imagery) if infers else None
+            if inferred is not None:
+                left_out.append(
+                    f"{1 - inferred.intersection(imagery).area / imagery.area:.0%} of {Path(mosaic.name).name}"
+                )
             limits = shapely.union_all(area.on(mosaic, "polygons")) if area else inferred
             rows += [(number, *row) for row in _blocks(scene, mosaic, labels, limits, files)]
             described.append(_described(scene, mosaic) | {"labelled": shapely.to_wkt(inferred)})
@@ -86,8 +91,11 @@ class Surveyor:
             raise _no_labels(scenes, mosaics, area if not rows else None, geometry)
         hashes = {name: np.array(columns[name], np.uint64) for name in ("digest", "perceptual")}
         write_arrays(folder / _BLOCKS, {name: np.array(values) for name, values in columns.items()} | hashes)
-        if note := _unlabelled_note(described, mosaics):
-            finder.notes.append(note)
+        if left_out:
+            finder.notes.append(
+                f"Imagery far from every label is taken as unlabelled, and left out: {format_list(left_out, 3)}. "
+                "If there is really nothing to label there, set data.area=null to learn from it too."
+            )
         names = [raster.entry.name.removeprefix(f"{finder.listing.root}/") for raster in rasters]
         summary = {"geometry": geometry, "look": asdict(profile), "scenes": described, "files": names}
         write_json(folder / _SUMMARY, summary | {"notes": finder.notes, "unreadable": finder.unreadable})
@@ -132,10 +140,6 @@ class Surveyor:
         return ImageryProfile([metres * shrink] * 2, 1.0, values, bands)
 
 
-def _imagery(mosaic: Mosaic) -> Any:
-    return shapely.union_all(mosaic.footprints.geometries)
-
-
 def _blocks(
     scene: Scene, mosaic: Mosaic, labels: Shapes, limits: Any, files: Iterator[tuple[int, Any]]
 ) -> Iterator[tuple[Any, ...]]:
@@ -149,21 +153,6 @@ def _blocks(
             labelled = len(tree.query(inside[number], "intersects")) > 0
             corners = shapely.get_coordinates(boxes[number])[:4]
             yield file, number, corners, labelled, code, *block_fingerprint(fingerprint, number)
-
-
-def _unlabelled_note(described: list[dict[str, Any]], mosaics: list[Mosaic]) -> str | None:
-    parts_left_out = [
-        f"{1 - shapely.from_wkt(scene['labelled']).intersection(_imagery(mosaic)).area / scene['area']:.0%} of "
-        f"{Path(scene['name']).name}"
-        for scene, mosaic in zip(described, mosaics, strict=True)
-        if scene["labelled"]
-    ]
-    if not parts_left_out:
-        return None
-    return (
-        f"Imagery far from every label is taken as unlabelled, and left out: {format_list(parts_left_out, 3)}. "
-        "If there is really nothing to label there, set data.area=null to learn from it too."
-    )
 
 
 def _enclosing_labels(scenes: list[Scene]) -> str | None:
