@@ -25,6 +25,7 @@ _WORKLOADS = {
     "polygon": polygon.WORKLOAD,
     "view_synthesis": view_synthesis.WORKLOAD,
 }
+_WARM_UP = 48  # inputs; the first full batches are slower, while memory and kernels are set up
 
 
 def time_method(name: str, checkpoint: str, folder: Path, scratch: Path, repeats: int) -> str:
@@ -32,6 +33,7 @@ def time_method(name: str, checkpoint: str, folder: Path, scratch: Path, repeats
     model = project.load(checkpoint, precision="32")
     workload = _WORKLOADS[model.name]
     predict, inputs = workload.methods[name](model, scratch), workload.inputs(folder)
+    predict(inputs[:_WARM_UP])
     one = min(timeit.repeat(lambda: predict(inputs[:1]), number=1, repeat=3))
     times = timeit.repeat(lambda: np.save(scratch / f"{name}.npy", predict(inputs)), number=1, repeat=repeats)
     rates = " and ".join(f"{len(inputs) / time:.3g}" for time in times)
