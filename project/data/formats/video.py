@@ -19,7 +19,7 @@ def frames(path: PathLike) -> Iterator[tuple[float, Callable[[], np.ndarray]]]:
             if not container.streams.video:
                 raise UserError(f"{path} has no video stream. Remove it.")
             stream = container.streams.video[0]
-            stream.thread_type = "AUTO"
+            stream.codec_context.thread_type = "AUTO"
             first = None
             for number, frame in enumerate(container.decode(stream)):
                 time = frame.time if frame.time is not None else number / float(stream.guessed_rate)

@@ -121,7 +121,7 @@ class PhotoData(DataModule):
 
         self.validation = samples(scored, self.val_stride) if isinstance(scored, FoundPhotos) else scored
         if isinstance(train, StereoPairs):  # their left views are trained on like any photos
-            found, left_views = self._photos(root), {scene[0] for scene in train.scenes}
+            found, left_views = self._photos(root, quiet=True), {scene[0] for scene in train.scenes}
             train = found.only(np.array([Path(found.photos.path(row)) in left_views for row in found.rows]))
         if train is not None:
             self.training = replace(samples(train), pipeline=None if self.augment is None else Pipeline(self.augment))
@@ -149,8 +149,9 @@ class PhotoData(DataModule):
     def _stereo(self, folder: Path) -> StereoPairs:
         return StereoPairs.of(folder)
 
-    def _photos(self, folder: Path) -> FoundPhotos:
-        layout, estimator = Layout.of(folder, self.depth), Estimator(self.estimator, self.estimator_depth, self.device)
+    def _photos(self, folder: Path, quiet: bool = False) -> FoundPhotos:
+        layout = Layout.of(folder, self.depth, quiet)
+        estimator = Estimator(self.estimator, self.estimator_depth, self.device)
         photos = self.pack(layout.photos, self.pack_size)
         open_maps = partial(map_pack, layout, photos, self.size, self.depth, self.antialias, estimator)
         return FoundPhotos(photos, cache(open_maps), np.arange(len(photos)))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from project.data.decode import read_image
-from project.data.scan import Listing, listed, scan, scan_images, subfolder, subfolders
+from project.data.scan import IMAGE_ENDINGS, Listing, ending, listed, scan, scan_images, subfolder, subfolders
 from project.errors import UserError, format_list
 from project.tasks.view_synthesis.disparity import maps
 from project.tasks.view_synthesis.disparity.agreement import hold_disparity
@@ -39,15 +39,21 @@ class Layout(NamedTuple):
     stereo: bool = False  # whether the photos are left views, each with its map beside it
 
     @classmethod
-    def of(cls, folder: Path, depth: bool = False) -> "Layout":
-        """Photos are in `images/` or else in the folder itself. `depth` says that the maps are known to hold that."""
+    def of(cls, folder: Path, depth: bool = False, quiet: bool = False) -> "Layout":
+        """Photos are in `images/` or else in the folder itself. `depth` says that the maps are known to hold that.
+
+        With `quiet`, the other files among stereo pairs are not named.
+        """
         images, named = subfolder(folder, "images"), map_folders(folder)
-        photos = scan_images(images or folder)
         if images is None and holds_stereo(folder):
-            left_views = listed(folder, [name for name in photos if Path(name).stem.lower() == "left"])
+            files = scan(folder, IMAGE_ENDINGS | maps.MAP_ENDINGS, quiet)
+            views = (name for name in files if ending(name) in IMAGE_ENDINGS)
+            left_views = listed(folder, [name for name in views if Path(name).stem.lower() == "left"])
             if not len(left_views):
                 raise UserError(f"{folder} has a {maps.STEREO_MAP} file, but no left.png beside it. Add that.")
-            return cls(left_views, scan(folder, maps.MAP_ENDINGS, quiet=True), False, stereo=True)
+            measured = listed(folder, [name for name in files if ending(name) in maps.MAP_ENDINGS])
+            return cls(left_views, measured, False, stereo=True)
+        photos = scan_images(images or folder)
         if images is None and (apart := (*(f"{one.name}/" for one in named), *_grey_twins(photos, named))):
             photos = listed(folder, [name for name in photos if not name.startswith(apart)])
             if not len(photos):

@@ -12,7 +12,7 @@ import torch
 from project.data.decode import read_image
 from project.data.fingerprints import Fingerprints, fingerprint
 from project.data.samples import Batch, Request, Samples
-from project.data.scan import IMAGE_ENDINGS, ending, scan
+from project.data.scan import IMAGE_ENDINGS, ending, scan, subfolders
 from project.data.splits import Identities
 from project.data.threads import stream_map
 from project.errors import UserError
@@ -26,7 +26,7 @@ _PNG_UNITS = 256  # to a pixel
 
 def holds_stereo(root: Path) -> bool:
     """Whether `root` or a folder directly in it has a `disparity_left` file."""
-    folders = [str(root), *(entry.path for entry in os.scandir(root) if entry.is_dir() and entry.name[0] != ".")]
+    folders = [root, *(root / name for name in subfolders(root))]
     return any(name.lower().startswith(f"{maps.STEREO_MAP}.") for folder in folders for name in os.listdir(folder))
 
 

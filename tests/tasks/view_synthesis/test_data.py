@@ -264,6 +264,13 @@ def test_a_model_of_the_default_estimators_class():
     assert np.array_equal(found, estimator.Estimator("model", depth=False)(support.photo()))
 
 
+def test_other_files_among_stereo_pairs_are_named_once(messages):
+    write_stereo("data/a"), write_stereo("data/b", seed=1)
+    Path("data/a/calib.txt").touch()
+    opened(val_fraction=0.1)
+    assert [line.rpartition(": ")[2] for line in messages if "Passed over" in line] == ["1 .txt"]
+
+
 def test_stereo_pairs():
     write_stereo("data/a"), write_stereo("data/b", 40, 50, 2, seed=1)
     first, second = batch_of(opened(stage="validate").validation, 0, 1)["pairs"]

@@ -134,12 +134,13 @@ def _mp4(views: Iterable[np.ndarray], path: Path, fps: int) -> None:
     av = require("av", "video")
     with path.open("wb") as file, av.open(file, "w", "mp4") as container:
         stream = container.add_stream("libx264", fps, {"crf": "18", "preset": "veryfast"})
+        codec = stream.codec_context
         # Players want 4:2:0, which needs even sides, and have to be told that the colours are BT.601's.
-        stream.pix_fmt, stream.codec_context.colorspace = "yuv420p", 6
+        codec.pix_fmt, codec.colorspace = "yuv420p", 6
         for number, view in enumerate(views):
             view = np.pad(view, [(0, len(view) % 2), (0, view.shape[1] % 2), (0, 0)], "edge")
             if not number:
-                stream.height, stream.width = view.shape[:2]
+                codec.height, codec.width = view.shape[:2]
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(view), "rgb24")))
         container.mux(stream.encode())
 
