@@ -13,8 +13,13 @@ from tests import support
 os.environ["OMP_NUM_THREADS"] = "1"
 cv2.setNumThreads(0)
 torch.set_num_threads(1)
-# Autograd counts devices once. After a trace it would count pretend GPUs, start threads for them and refuse to fork.
-torch.ones(1, requires_grad=True).backward()
+
+
+def pytest_configure(config):
+    if not config.option.markexpr.startswith("gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the other tests fork, and expect a CPU's results
+    # Autograd counts devices once. After a trace it would count pretend GPUs, start their threads and refuse to fork.
+    torch.ones(1, requires_grad=True).backward()
 
 
 @pytest.fixture(scope="session", autouse=True)

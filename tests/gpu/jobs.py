@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from tests.support import Result, free_port, write_photos
+from tests.tasks.grounding.tiny import write_siglip
 from tests.workloads import PREDICT, TINY
 
 DEVICE = os.environ.get("QUINTET_TEST_DEVICE", "cuda")
@@ -40,6 +41,16 @@ WORKLOADS = {
 }
 
 
+# The recipes that a small folder of the user's gets, with random weights.
+SMALL_SET = {
+    "view_synthesis": ["recipe=view_synthesis/refine", "data.demo=15"],
+    "polygon": ["recipe=polygon/small", "data.demo=3", "model.weights=null"],
+    "grounding": ["recipe=grounding/small", "data.demo=40", "model.backbone=./siglip"],
+    "simclr": ["recipe=simclr/finetune", "data.demo=100", "model.weights=null", "model.backbone=convnext_atto"],
+    "imagenet": ["recipe=imagenet/finetune", "data.demo=100", "model.weights=null", "model.backbone=convnext_atto"],
+}
+
+
 class Outcome(NamedTuple):
     folder: Path
     results: list[Result]
@@ -61,10 +72,9 @@ def full_size(task, folder):
 def train_arguments(job, folder, stop_at="null"):
     return [
         *("-m", "project.train"),
-        *(TINY[job.task] if DEVICE == "cpu" else full_size(job.task, folder)),
+        *job.settings(folder),
         "run.dir=run",
         f"run.compile={str(job.compiled).lower()}",
-        "optimizer.lr=1e-5",  # so that rounding errors do not grow, and runs can be compared step by step
         f"trainer.accelerator={DEVICE}",
         f"trainer.precision={job.precision}",
         "trainer.max_epochs=null",
@@ -89,6 +99,15 @@ class Job:
     def gigabytes(self):
         return WORKLOADS[self.task].gigabytes
 
+    def settings(self, folder):
+        # At this learning rate, rounding errors do not grow, and runs can be compared step by step.
+        return [*(TINY[self.task] if DEVICE == "cpu" else full_size(self.task, folder)), "optimizer.lr=1e-5"]
+
+    def predict_arguments(self, folder):
+        (photo,) = write_photos(folder, 1, 300, 400)
+        options = [*PREDICT[self.task], "--device", DEVICE, "--output", WORKLOADS[self.task].output]
+        return ["-m", "project.predict", "run", photo.name, *options]
+
 
 class Train(Job):
     def run(self, scheduler, folder):
@@ -98,10 +117,25 @@ class Train(Job):
 class StopResumePredict(Job):
     def run(self, scheduler, folder):
         train = train_arguments(self, folder, STOP_AT)
-        (photo,) = write_photos(folder, 1, 300, 400)
-        options = [*PREDICT[self.task], "--device", DEVICE, "--output", WORKLOADS[self.task].output]
-        commands = [train, train, ["-m", "project.predict", "run", photo.name, *options]]
+        commands = [train, train, self.predict_arguments(folder)]
         return Outcome(folder, [scheduler.python(folder, (command, {}))[0] for command in commands])
+
+
+class SmallSet(Job):
+    """Trained, evaluated on a CPU in the folder `on_cpu`, and applied."""
+
+    gigabytes = 3
+
+    def settings(self, folder):
+        if self.task == "grounding":
+            write_siglip(folder / "siglip")
+        return SMALL_SET[self.task]
+
+    def run(self, scheduler, folder):
+        results = scheduler.python(folder, (train_arguments(self, folder), {}))
+        last = "checkpoint=run/checkpoints/last.ckpt"
+        evaluate = ["-m", "project.evaluate", last, "trainer.accelerator=cpu", "run.dir=on_cpu"]
+        return Outcome(folder, results + scheduler.python(folder, (evaluate, {}), (self.predict_arguments(folder), {})))
 
 
 class TwoRanks(Job):

@@ -1,4 +1,4 @@
-"""Each task's full-size default for a few steps, through the command line. `make test-gpu` runs these."""
+"""Each task's defaults for a few steps, through the command line. `make test-gpu` runs these."""
 
 import math
 import os
@@ -8,7 +8,19 @@ import numpy as np
 import pytest
 import torch
 
-from tests.gpu.jobs import DEVICE, PRECISIONS, STEPS, STOP_AT, WORKLOADS, Job, StopResumePredict, Train, TwoRanks
+from tests.gpu.jobs import (
+    DEVICE,
+    PRECISIONS,
+    SMALL_SET,
+    STEPS,
+    STOP_AT,
+    WORKLOADS,
+    Job,
+    SmallSet,
+    StopResumePredict,
+    Train,
+    TwoRanks,
+)
 from tests.gpu.scheduler import Scheduler
 from tests.support import metrics, weights
 from tests.workloads import TINY
@@ -20,6 +32,14 @@ pytestmark = [
 
 # Compiled code rounds differently, which shows in 16 bits.
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 0.05, 0.25
+# A barely trained model's accuracy jumps with rounding, and these scores do not.
+STEADY_SCORES = {
+    "view_synthesis": "psnr",
+    "polygon": "iou",
+    "grounding": "mean_iou",
+    "simclr": "loss",
+    "imagenet": "loss",
+}
 
 
 def cases(names, rows):
@@ -88,7 +108,16 @@ def test_a_stopped_run_resumes(job, uninterrupted, outcome):
     check_same_steps(run, outcome(uninterrupted))
 
 
-@cases(["job"], [[StopResumePredict(task)] for task in WORKLOADS])
+@cases(["job"], [[SmallSet(task)] for task in SMALL_SET])
+def test_a_small_sets_model_scores_as_on_a_cpu(job, outcome):
+    run = outcome(job)
+    check_finished(run, *run.results)
+    found, expected = metrics(run.folder / "run"), metrics(run.folder / "on_cpu")
+    name = f"val/{STEADY_SCORES[job.task]}"
+    assert found[name] == pytest.approx(expected[name], rel=0.02, abs=0.02)
+
+
+@cases(["job"], [*([StopResumePredict(task)] for task in WORKLOADS), *([SmallSet(task)] for task in SMALL_SET)])
 def test_predict(job, outcome):
     run = outcome(job)
     assert "capture failed" not in run.results[-1].succeeded().text

@@ -1,5 +1,6 @@
 """The smallest run of this task, which the tests of the engine also use."""
 
+import pytest
 import torch
 
 from tests.support import DataSet, Habits
@@ -48,6 +49,22 @@ class Pyramid(torch.nn.Module):
 
 
 HABITS = {"grounding": Habits(Squares, Pyramid, {"box_weight": 2.0, "score_shuffled": False}, {"image_size": 96})}
+
+
+def write_siglip(folder):
+    """A SigLIP model with two narrow layers a tower."""
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    words = ["<pad>", "<eos>", "<unk>", "the", "red", "blue", "square", "circle", "on", "left", "right"]
+    pieces = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "<unk>"))
+    pieces.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    pieces.post_processor = tokenizers.processors.TemplateProcessing("$A <eos>", special_tokens=[("<eos>", 1)])
+    transformers.PreTrainedTokenizerFast(tokenizer_object=pieces, pad_token="<pad>").save_pretrained(folder)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+    text = sizes | {"vocab_size": len(words), "max_position_embeddings": 24, "bos_token_id": None, "eos_token_id": 1}
+    config = transformers.SiglipConfig(text_config=text, vision_config=sizes | {"image_size": 64, "patch_size": 16})
+    torch.manual_seed(0)
+    transformers.SiglipModel(config).save_pretrained(folder)
+    return folder
 
 
 def write_table(root, images):

@@ -57,7 +57,7 @@ def slice_photo(image: np.ndarray, disparity: np.ndarray, count: int, with_clues
             distance, labels = cv2.distanceTransformWithLabels(
                 (~own[box]).view(np.uint8), cv2.DIST_L2, 5, labelType=cv2.DIST_LABEL_PIXEL
             )
-            relief[number][box] = np.append(0, disparity[own] - centre).astype(np.float16).take(labels)
+            relief[number][box] = np.pad(disparity[own] - centre, (1, 0)).astype(np.float16).take(labels)
             gap = disparity[box] - centre
             # Of the surfaces that go behind a thing, the one that does so closest to a pixel continues there.
             opaque = (distance <= closest[box]) & (last | (distance <= _OVERLAP + _REACH * side * gap.clip(0)))
