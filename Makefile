@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(file <.python-version)
 BIN := .venv/bin
 
 .PHONY: install demo test test-full test-gpu lint bench

@@ -3,6 +3,7 @@
 The loop has the precision and memory layout that Quintet trains with on the same device.
 """
 
+import multiprocessing
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ from project.resources import cores
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 _LAYOUT = torch.channels_last
+
+multiprocessing.set_start_method("fork", force=True)  # or each of the peers' workers would import torch again
 
 
 def training_precision() -> torch.autocast:

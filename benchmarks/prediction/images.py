@@ -50,8 +50,10 @@ def _loop(model: Any, network: Callable[[torch.Tensor], np.ndarray]) -> Method:
         return torch.stack([transform(Image.open(file).convert("RGB")) for file in files])
 
     def predict(files: Any) -> np.ndarray:
-        workers = cores() if len(files) > _BATCH else 0
-        batches = torch.utils.data.DataLoader(files, _BATCH, num_workers=workers, collate_fn=read)
+        workers: dict[str, Any] = {"num_workers": cores(), "multiprocessing_context": "fork"}
+        batches = torch.utils.data.DataLoader(
+            files, _BATCH, collate_fn=read, **(workers if len(files) > _BATCH else {})
+        )
         outputs = np.concatenate([network(batch) for batch in batches])
         return outputs if model.name == "simclr" else outputs.argmax(1)
 

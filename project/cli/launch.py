@@ -1,5 +1,6 @@
 """The command line of the Hydra programs."""
 
+import argparse
 import inspect
 import logging
 import os
@@ -66,12 +67,15 @@ def _from_command_line(program: str) -> Config | None:
 
     arguments, sys.argv[1:] = sys.argv[1:], [*overrides, *flags]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra raises, and the message and exit code are ours
+    # Python 3.14 checks help texts in a way that Hydra 1.3's own fails.
+    argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
     try:
         with explained(overrides):
             hydra.main(str(CONF), program, version_base="1.3")(job)()
             if single and isinstance(single[0], Exception):
                 raise single[0]
     finally:
+        del argparse.ArgumentParser._check_help  # type: ignore[attr-defined]
         sys.argv[1:] = arguments
         HydraConfig.instance().cfg = None  # Lightning would otherwise add Hydra's keys to each rank's command
     if folder is not None and not report_sweep(folder, launch_id):

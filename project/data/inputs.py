@@ -1,10 +1,11 @@
 """What `predict` is given: files, folders, arrays and Pillow images."""
 
+import itertools
 import logging
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,12 +14,10 @@ from tqdm import tqdm
 
 from project.data.decode import read_image, to_rgb
 from project.data.scan import IMAGE_ENDINGS, no_files, scan
-from project.data.threads import in_chunks, stream_map
+from project.data.threads import stream_map
 from project.errors import MissingExtra, UserError
 
 log = logging.getLogger(__name__)
-
-R = TypeVar("R")
 
 
 class Input(NamedTuple):
@@ -63,14 +62,14 @@ def find_inputs(inputs: Any, endings: Collection[str] = IMAGE_ENDINGS) -> list[I
     return found
 
 
-def read_inputs(
+def read_inputs[R](
     inputs: Iterable[Input], prepare: Callable[[np.ndarray], R], exif: bool = True
 ) -> Iterator[tuple[Input, R]]:
     """Decode and `prepare` images, as `open_inputs` goes about it."""
     return open_inputs(inputs, lambda entry: prepare(entry.image(exif)))
 
 
-def open_inputs(inputs: Iterable[Input], opener: Callable[[Input], R]) -> Iterator[tuple[Input, R]]:
+def open_inputs[R](inputs: Iterable[Input], opener: Callable[[Input], R]) -> Iterator[tuple[Input, R]]:
     """Apply `opener` on all cores, in order.
 
     An unreadable file is an error if it was asked for by name. One that was found in a folder is skipped with a
@@ -98,10 +97,10 @@ def open_inputs(inputs: Iterable[Input], opener: Callable[[Input], R]) -> Iterat
         raise UserError(f"None of the inputs can be read. {failure}")
 
 
-def in_batches(
+def in_batches[R](
     views: Iterable[tuple[R, np.ndarray]], size: int, device: torch.device
 ) -> Iterator[tuple[Sequence[R], torch.Tensor]]:
     """Group (tag, uint8 image) pairs into tags and tensors (N, 3, H, W) on `device`, with a progress bar."""
-    for chunk in in_chunks(tqdm(views, unit="image", leave=False, delay=2, disable=None), size):
+    for chunk in itertools.batched(tqdm(views, unit="image", leave=False, delay=2, disable=None), size):
         tags, images = zip(*chunk, strict=True)
         yield tags, torch.from_numpy(np.stack(images)).to(device).permute(0, 3, 1, 2)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +12,6 @@ from project.data import seeding
 from project.data.threads import start_map
 
 Batch = dict[str, Any]
-R = TypeVar("R")
 
 VALIDATION_EPOCH = -1  # validation draws the same numbers every time
 
@@ -43,7 +42,7 @@ class Request:
     def sample_seed(self, index: int, purpose: str = "") -> int:
         return seeding.mix(self.seed, self.epoch, index, purpose)
 
-    def map(self, function: Callable[[int], R]) -> list[R]:
+    def map[R](self, function: Callable[[int], R]) -> list[R]:
         """Apply `function` to each index, on this request's threads."""
         return start_map(function, self.indices.tolist(), self.threads)()
 

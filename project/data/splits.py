@@ -4,7 +4,7 @@ import logging
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -53,11 +53,8 @@ class Part(Protocol):
         """
 
 
-P = TypeVar("P", bound=Part)
-
-
 @dataclass
-class Choice(Generic[P]):
+class Choice[P: Part]:
     """`name` is the prefix of the scores of `scored`, and `lists` has JSON files for the run folder."""
 
     training: P | None
@@ -69,7 +66,7 @@ class Choice(Generic[P]):
 
 
 @dataclass
-class Splitter(Generic[P]):
+class Splitter[P: Part]:
     """Chooses what is trained on and what is scored.
 
     find: gives the split of a name, or `None`. For `train` it gives all samples if there are no splits.

@@ -7,14 +7,11 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from project.resources import cores
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 def pool(name: str, threads: int, openmp: bool = False) -> ThreadPoolExecutor:
@@ -36,17 +33,11 @@ def _disable_openmp() -> None:
         set_threads(1)
 
 
-def in_chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    iterator = iter(items)
-    while chunk := list(itertools.islice(iterator, size)):
-        yield chunk
-
-
-def _apply(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def _apply[T, R](function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     return [function(item) for item in items]
 
 
-def start_map(function: Callable[[T], R], items: Sequence[T], threads: int) -> Callable[[], list[R]]:
+def start_map[T, R](function: Callable[[T], R], items: Sequence[T], threads: int) -> Callable[[], list[R]]:
     """Start applying `function` to `items`, and return the call that waits for the results, in order."""
     if threads <= 1:
         return lambda: _apply(function, items)
@@ -78,7 +69,7 @@ def start_map(function: Callable[[T], R], items: Sequence[T], threads: int) -> C
     return wait
 
 
-def prefetch(start: Callable[[T], Future[R]], items: Iterable[T], ahead: int) -> Generator[R, None, None]:
+def prefetch[T, R](start: Callable[[T], Future[R]], items: Iterable[T], ahead: int) -> Generator[R, None, None]:
     """The results of `start(item)`, in order, with `ahead` more under way. Closing cancels those not yet running."""
     pending: deque[Future[R]] = deque()
     try:
@@ -93,9 +84,11 @@ def prefetch(start: Callable[[T], Future[R]], items: Iterable[T], ahead: int) ->
             future.cancel()
 
 
-def stream_map(function: Callable[[T], R], items: Iterable[T], chunk: int = 1) -> Iterator[R]:
+def stream_map[T, R](function: Callable[[T], R], items: Iterable[T], chunk: int = 1) -> Iterator[R]:
     """Map on all cores, in order, with only a few chunks of `items` in memory at a time."""
     threads = cores()
     executor = pool("decode", threads)
-    for results in prefetch(lambda part: executor.submit(_apply, function, part), in_chunks(items, chunk), 2 * threads):
+    for results in prefetch(
+        lambda part: executor.submit(_apply, function, part), itertools.batched(items, chunk), 2 * threads
+    ):
         yield from results

@@ -1,6 +1,7 @@
 """Loading batches in worker processes, for samples whose Python code would hold the interpreter lock."""
 
 import signal
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -27,6 +28,8 @@ class Workers:
             worker_init_fn=_start_worker,
             generator=torch.Generator(),
             persistent_workers=True,
+            # Python's default would import the user's script again, and could not find a notebook's classes.
+            multiprocessing_context="fork" if sys.platform == "linux" else None,
         )
 
     def load(self, requests: Iterable[Request]) -> Iterator[Batch]:

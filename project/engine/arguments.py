@@ -8,15 +8,12 @@ import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Annotated, Any, ParamSpec, TypeVar
+from typing import Annotated, Any
 
 import numpy as np
 import pydantic
 
 from project.errors import UserError, suggest
-
-T = TypeVar("T")
-P = ParamSpec("P")
 
 Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]
 
@@ -92,7 +89,7 @@ def validate_arguments(
     return result
 
 
-def validated(function: Callable[P, T]) -> Callable[P, T]:
+def validated[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Validate a method's arguments on each call."""
 
     @functools.wraps(function)
@@ -105,7 +102,7 @@ def validated(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-def construct(kind: type[T], arguments: Mapping[str, Any], section: str) -> T:
+def construct[T](kind: type[T], arguments: Mapping[str, Any], section: str) -> T:
     return kind(**validate_arguments(constructor_parameters(kind), arguments, f"{section}."))
 
 
@@ -132,7 +129,7 @@ def class_path(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def locate(path: str, base: type[T]) -> type[T]:
+def locate[T](path: str, base: type[T]) -> type[T]:
     """Import the subclass of `base` that `path` names. Nothing else can be named, so nothing else gets called."""
     module, _, name = path.rpartition(".")
     try:

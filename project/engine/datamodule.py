@@ -21,7 +21,7 @@ from project.data.samples import Batch, Request, Samples, training_batches, vali
 from project.data.scan import Listing, existing_folder
 from project.data.seeding import hold_out
 from project.data.split_record import SplitRecord
-from project.data.splits import P, Splitter, content_key
+from project.data.splits import Part, Splitter, content_key
 from project.data.store.pack import Pack
 from project.data.store.packing import Source
 from project.data.transforms.pipelines import describe
@@ -116,7 +116,7 @@ class DataModule(LightningDataModule):
 
     # What it can use.
 
-    def choose(
+    def choose[P: Part](
         self, root: Path, find: Callable[[str], P | None], training: bool, with_training: bool = False, **settings: Any
     ) -> tuple[P | None, P | None]:
         """The samples to train on and those to score, without damaged ones. See `Splitter` for the arguments."""

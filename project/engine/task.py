@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
 from dataclasses import asdict, replace
 from itertools import islice
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import lightning
 import numpy as np
@@ -45,8 +45,6 @@ from project.engine.training_log import Diverged, LossLog
 from project.engine.user_data import UserBatches, sample_indices
 from project.errors import SharedError, UserError
 from project.files import PathLike
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Task(TaskHooks):
@@ -130,7 +128,7 @@ class Task(TaskHooks):
     def compiles(self) -> bool:
         return self.compiler.mode is not None
 
-    def fast(self, function: F) -> F:
+    def fast[F: Callable[..., Any]](self, function: F) -> F:
         """`function`, compiled if this run compiles and is training. Pass the same method or module every time."""
         return self.compiler(function) if self.training else function  # type: ignore[return-value]
 

@@ -140,7 +140,7 @@ class Pack:
         return self.kind[rows] != Kind.UNREADABLE
 
     def _decode(self, row: int) -> np.ndarray:
-        return decode(self.encoded(row), self.kind[row], self.orientation[row])
+        return decode(self.encoded(row), self.kind[row], int(self.orientation[row]))
 
     def _read_in_place(self, row: int, offset: int, length: int) -> bytes:
         file = os.fsdecode(self._index["file"][row].as_py())

@@ -1,5 +1,6 @@
 """Building a pack: every image is checked once, and its bytes are copied into one file or indexed where they lie."""
 
+import itertools
 import logging
 import math
 import os
@@ -18,7 +19,7 @@ from project.data.decode import Header, Kind, decode, encode_jpeg, inspect, upri
 from project.data.fingerprints import fingerprint
 from project.data.scan import Listing
 from project.data.store.cache import cached, free_space, make_room, size_limit
-from project.data.threads import in_chunks, stream_map
+from project.data.threads import stream_map
 
 log = logging.getLogger(__name__)
 
@@ -142,7 +143,7 @@ def _write(source: Source, short_side: int | None, folder: Path) -> None:
 
         batches = [
             pa.record_batch([list(column) for column in zip(*rows, strict=True)], schema=_SCHEMA)
-            for rows in in_chunks((store(*entry) for entry in progress), 50_000)
+            for rows in itertools.batched((store(*entry) for entry in progress), 50_000)
         ]
         blob.write(b"\0")  # an empty file cannot be mapped
         blob.flush()

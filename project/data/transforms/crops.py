@@ -95,7 +95,7 @@ class Crops:
         def cut_all(row: int) -> None:
             row_windows, pack = windows[slots[row]], self.pack
             factor = reduction(row_windows) if reducible[slots[row][0]] and pack.kind[row] == Kind.BASELINE_JPEG else 1
-            image = decode_reduced(pack.encoded(row), factor, pack.orientation[row]) if factor > 1 else None
+            image = decode_reduced(pack.encoded(row), factor, int(pack.orientation[row])) if factor > 1 else None
             image, row_windows = (
                 (pack.image(row), row_windows) if image is None else (image, reduced(row_windows, factor))
             )

@@ -1,7 +1,6 @@
 """The checkpoint file: Lightning's layout, plus one entry that makes it self-contained."""
 
 import errno
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,25 +8,10 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from project.data.formats.pickles import read_tensors
 from project.engine.checkpoint.migrations import migrate
 from project.errors import UserError
 from project.files import PathLike, atomic
-
-
-def read_tensors(path: PathLike, what: str = "a PyTorch file", lazily: bool = False) -> Any:
-    """Load tensors and plain values. A file that holds anything else is refused unrun.
-
-    lazily: map the file into memory, so that only the tensors that are used are read. Copy those that are kept.
-    """
-    if not Path(path).is_file():
-        raise UserError(f"The file {path} does not exist.")
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=lazily and zipfile.is_zipfile(path))
-    except Exception as error:  # A damaged archive or pickle can raise nearly anything.
-        raise UserError(
-            f"{path} is not {what}: it is cut short, damaged, or holds more than tensors and plain values. "
-            "Copy it again, or use another file."
-        ) from error
 
 
 def read_state(path: PathLike, *keys: str) -> dict[str, torch.Tensor]:

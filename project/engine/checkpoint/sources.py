@@ -11,9 +11,10 @@ import timm
 import torch
 from safetensors import SafetensorError, safe_open
 
+from project.data.formats.pickles import read_tensors
 from project.engine.arguments import builtin_items
 from project.engine.backbones import BackboneSpec, download_error, published_settings
-from project.engine.checkpoint.files import read_checkpoint, read_tensors, weights_of
+from project.engine.checkpoint.files import read_checkpoint, weights_of
 from project.engine.checkpoint.migrations import ENTRY, migrate
 from project.errors import UserError
 

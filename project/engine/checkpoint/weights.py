@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from timm.layers import resample_abs_pos_embed
@@ -13,7 +13,6 @@ from project.errors import UserError, format_list
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 Tensors = Mapping[str, torch.Tensor]
 
 
@@ -77,7 +76,7 @@ def load_exactly(module: nn.Module, tensors: Tensors, source: object) -> None:
     module.load_state_dict(tensors)
 
 
-def uncompiled(state: Mapping[str, T]) -> dict[str, T]:
+def uncompiled[T](state: Mapping[str, T]) -> dict[str, T]:
     """`state` with the names that it would have if no submodule had been wrapped in `torch.compile`."""
     return {name.replace("_orig_mod.", ""): value for name, value in state.items()}
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from project.data.formats.pickles import read_pickle
 from project.engine.checkpoint.weights import Tensors, strip_prefix
 from project.errors import UserError
-from project.tasks.grounding.annotations.pickles import read_pickle
 from project.tasks.grounding.network.anchors import PUBLISHED
 from project.tasks.grounding.network.darknet import YOLOv3
 from project.tasks.grounding.network.text import describe_transformer
@@ -90,7 +90,7 @@ def read_corpus(path: Path | None, size: int) -> list[str]:
     """The words of a `corpus.pth`, which must be the one that a table of `size` words was trained with."""
     if path is None:
         raise UserError("An LSTM checkpoint holds no words. Add --vocabulary with the corpus.pth of its data set.")
-    words = getattr(getattr(read_pickle(path), "dictionary", None), "idx2word", None)
+    words = getattr(getattr(read_pickle(path, ("Corpus", "Dictionary")), "dictionary", None), "idx2word", None)
     if not isinstance(words, list) or tuple(words[: len(SPECIAL)]) != SPECIAL:
         raise UserError(f"--vocabulary: {path} is not a corpus.pth. Give the one beside the data set's index files.")
     if len(words) != size:

@@ -15,7 +15,6 @@ from project.data import pictures
 from project.data.inputs import Input, find_inputs, in_batches, read_inputs
 from project.data.scan import DiskSpelling, ending
 from project.data.streams import upload
-from project.data.threads import in_chunks
 from project.errors import UserError, format_list
 from project.files import PathLike
 from project.tasks.grounding.annotations.records import TABLE_ENDINGS
@@ -94,8 +93,8 @@ def locate(
     `levels` are the encoded images. Each distinct phrase is encoded once, and `batch_size` pairs are scored at a time.
     """
     distinct = {phrase: index for index, phrase in enumerate(dict.fromkeys(itertools.chain(*phrases)))}
-    sentences, found = torch.cat([encode(part) for part in in_chunks(distinct, batch_size)]), []
-    for pairs in in_chunks(
+    sentences, found = torch.cat([encode(part) for part in itertools.batched(distinct, batch_size)]), []
+    for pairs in itertools.batched(
         ((image, distinct[text]) for image, texts in enumerate(phrases) for text in texts), batch_size
     ):
         repeats = pairs[-1:] * (-len(pairs) % _CUDA_STEP if sentences.is_cuda and len(pairs) > 1 else 0)

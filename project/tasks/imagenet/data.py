@@ -175,7 +175,7 @@ class ImageNetData(DataModule):
                 f"It knows {format_list(self.classes)}. Rename or remove them."
             )
         if self.has_tags:
-            table = np.zeros((len(part.names), len(numbers)), bool)
+            table: np.ndarray = np.zeros((len(part.names), len(numbers)), bool)
             for label in present:
                 table[label, [numbers[tag] for tag in tags[label]]] = True
         else:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ import torch
 from tqdm import tqdm
 
 from project.data.streams import upload
-from project.data.threads import in_chunks, prefetch, stream_map
+from project.data.threads import prefetch, stream_map
 from project.engine.devices import return_freed_memory
 from project.errors import UserError
 from project.tasks.polygon.decoding.decode import Decoded, create_search, decode
@@ -81,7 +81,7 @@ def map_scenes(
     with closing(scenes):
         for mosaic, found in scenes:
             kept = _in_area((pair for pair in found if pair[1] >= min_confidence), mosaic.area)
-            chunks = (tuple(zip(*chunk, strict=True)) for chunk in in_chunks(kept, _FEATURES_AT_ONCE))
+            chunks = (tuple(zip(*chunk, strict=True)) for chunk in itertools.batched(kept, _FEATURES_AT_ONCE))
             yield mosaic, (Detections(as_shapes(shapes), np.array(scores)) for shapes, scores in chunks)
 
 
@@ -168,7 +168,7 @@ class ScenePredictor:
         size = self.batch_size or _CPU_BATCH
         if device.type == "cuda" and not self.batch_size:
             size = min(_GPU_BATCH, torch.cuda.get_device_properties(device).total_memory // _GPU_BYTES_PER_TILE)
-        batches = in_chunks(tiles, size)
+        batches = itertools.batched(tiles, size)
         if not decodes_in_background(device):
             yield from itertools.chain.from_iterable(map(decode_batch, batches))
             return
@@ -179,15 +179,15 @@ class ScenePredictor:
         ):
             yield from itertools.chain.from_iterable(decoded)
 
-    def _batch_decoder(self) -> Callable[[list[_Tile]], list[_Tile]]:
+    def _batch_decoder(self) -> Callable[[Sequence[_Tile]], list[_Tile]]:
         """A function for any thread. Autocast and gradient mode are per thread, so it takes this thread's along."""
         device, search = self.net.dustbin.device, create_search(self.net)
         dtype, autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
 
-        def decode_batch(tiles: list[_Tile]) -> list[_Tile]:
+        def decode_batch(tiles: Sequence[_Tile]) -> list[_Tile]:
             images = {index: tile.window.image for index, tile in enumerate(tiles) if tile.window.valid.any()}
             if not images:
-                return tiles
+                return list(tiles)
             with (
                 torch.cuda.device(device if device.type == "cuda" else -1),
                 torch.autocast(device.type, dtype) if autocast else nullcontext(),

@@ -1,5 +1,6 @@
 """Self-supervised learning as a LightningModule."""
 
+import itertools
 import logging
 import math
 import zlib
@@ -14,7 +15,6 @@ from torch import nn
 
 from project.data import seeding
 from project.data.samples import Batch
-from project.data.threads import in_chunks
 from project.data.windows import centre_view
 from project.engine.arguments import Fraction, construct, validated
 from project.engine.backbones import (
@@ -343,7 +343,7 @@ class SimCLR(EmbeddingTask):
         """The queries' neighbours among the training images, of which each rank embeds its share."""
         assert self.data.bank is not None
         found = Neighbours(queries.to(self.device), self.neighbours)
-        for chunk in in_chunks(map(self._bank_entries, self.batches_of(self.data.bank)), _BANK_BATCHES):
+        for chunk in itertools.batched(map(self._bank_entries, self.batches_of(self.data.bank)), _BANK_BATCHES):
             with torch.autocast(self.device.type, enabled=False):
                 found.add(*(torch.cat(column) for column in zip(*chunk, strict=True)))
         overall = Neighbours(queries.cpu(), self.neighbours)

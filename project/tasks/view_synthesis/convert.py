@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from project.engine.checkpoint.files import read_state, read_tensors
+from project.data.formats.pickles import read_tensors
+from project.engine.checkpoint.files import read_state
 from project.engine.checkpoint.weights import load_exactly
 from project.errors import UserError
 from project.tasks.view_synthesis.warpback.inpainter import ConvWeights, Generator, Inpainter

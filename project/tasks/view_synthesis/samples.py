@@ -47,7 +47,7 @@ def map_pack(layout: Layout, photos: Pack, size: Size, depth: bool, antialias: b
         disparity = maps.to_disparity(maps.read_values(file), given and (depth or layout.depth))
         maps.check_upright((len(disparity), disparity.shape[1]), shape)
         if given and photos.kind[row] != Kind.UNREADABLE:
-            disparity, note = aligned(photos.image(row), disparity, photos.orientation[row])
+            disparity, note = aligned(photos.image(row), disparity, int(photos.orientation[row]))
             notes.extend([f"{file} {note}"] if note else [])
         return maps.encode(maps.prepared(disparity, maps.cover_size(shape, size), antialias))
 

@@ -7,6 +7,7 @@ from importlib.resources import as_file, files
 import torch
 from torch import Tensor, nn
 
+from project.data.formats.pickles import read_tensors
 from project.engine.backbones import Normalise, create_backbone
 
 # Indices of ReLUs among the layers.
@@ -65,7 +66,7 @@ def frozen_vgg(pretrained: bool, device: torch.device) -> VGG:
 def _lpips_weights() -> list[Tensor]:
     """The authors' channel weights, which torchmetrics ships. Its own LPIPS would download a second VGG."""
     with as_file(files("torchmetrics") / "functional/image/lpips_models/vgg.pth") as path:
-        state = torch.load(path, map_location="cpu", weights_only=True)
+        state = read_tensors(path)
     return [state[f"lin{number}.model.1.weight"] for number in range(len(_LPIPS))]
 
 

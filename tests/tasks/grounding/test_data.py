@@ -14,13 +14,13 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from project.data.formats.pickles import read_pickle
 from project.data.seeding import hold_out
 from project.data.split_record import SplitRecord
 from project.errors import UserError
 from project.files import write_json, write_json_lines, write_text
 from project.tasks.grounding import GroundingData
 from project.tasks.grounding.annotations import read_annotations
-from project.tasks.grounding.annotations.pickles import read_pickle
 from project.tasks.grounding.convert import read_corpus
 from project.tasks.grounding.words import SPECIAL
 from tests import support

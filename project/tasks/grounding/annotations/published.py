@@ -11,12 +11,12 @@ from typing import Literal, NamedTuple
 
 import pyarrow.parquet as pq
 
+from project.data.formats.pickles import read_pickle
 from project.data.formats.tables import read_text
 from project.data.scan import DiskSpelling, listed, subfolders
 from project.data.store.packing import Item, Source
 from project.errors import MissingSplit, UserError
 from project.tasks.grounding.annotations.boxes import BoxConvention
-from project.tasks.grounding.annotations.pickles import read_pickle
 from project.tasks.grounding.annotations.records import parquet_rows
 from project.tasks.grounding.annotations.tables import Expression
 

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from project.data.formats.pickles import read_pickle
 from project.data.formats.tables import read_table, read_text
 from project.errors import UserError
-from project.tasks.grounding.annotations.pickles import read_pickle
 
 JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
 TABLE_ENDINGS = (*JSON_ENDINGS, ".csv", ".tsv")
