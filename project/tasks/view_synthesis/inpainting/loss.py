@@ -19,6 +19,7 @@ class InpaintingWeights:
     adversarial: float = 0.1
     perceptual: float = 0.1
     style: float = 250.0
+    smooth_below: float = 0.0  # colour errors below this are squared, as in the smooth L1 loss
 
 
 def inpainting_loss(
@@ -36,9 +37,10 @@ def inpainting_loss(
     colour_critic, colour_generator, _ = _adversarial_losses(critics["colour"], image, output.image)
     disparity_critic, disparity_generator, _ = _adversarial_losses(critics["disparity"], disparity, output.disparity)
     entropy = -(torch.lerp(1 - output.edges, output.edges, edges) + 1e-6).log().mean()
+    colour_error = F.smooth_l1_loss(output.image, image, beta=weights.smooth_below)
     terms = {
         "edge": edge_generator + weights.matching * matching + weights.edge_pixel * entropy,
-        "colour": F.l1_loss(output.image, image) / share + weights.adversarial * colour_generator,
+        "colour": colour_error / share + weights.adversarial * colour_generator,
         "disparity": F.l1_loss(output.disparity, disparity) / share + weights.adversarial * disparity_generator,
         "critics": edge_critic + colour_critic + disparity_critic,
     }

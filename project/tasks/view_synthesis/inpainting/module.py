@@ -112,6 +112,8 @@ class Inpainting(Task):
             adversarial=adversarial_weight,
             perceptual=perceptual_weight,
             style=style_weight,
+            # The fill is often nearly right, and the kink of a plain L1 loss can hold its correction at zero.
+            smooth_below=0.1 if refine else 0.0,
         )
 
     @property
