@@ -1,5 +1,6 @@
 """What the programs print: the project's messages once each, no library chatter, and mistakes without a traceback."""
 
+import atexit
 import errno
 import gc
 import logging
@@ -81,6 +82,7 @@ def program() -> Iterator[None]:
     show_messages()
     if "lightning" not in sys.modules:
         gc.disable()
+        atexit.register(_silence_teardown)  # it runs after the exit handlers of libraries that are imported later
     try:
         yield
     except (SharedError, Stopped) as error:
@@ -111,6 +113,12 @@ def program() -> Iterator[None]:
         )
     finally:
         gc.enable()
+
+
+def _silence_teardown() -> None:
+    """Triton's bindings list the objects that were never collected as leaks, when the interpreter ends."""
+    sys.stderr.flush()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def _fail(message: object) -> None:

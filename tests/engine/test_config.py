@@ -149,6 +149,19 @@ def test_garbage_collection_pauses_only_while_a_program_imports():
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["True"] * 3
 
 
+def test_a_programs_last_words_are_its_own():
+    script = """if True:
+        from project.cli import console
+        with console.program():
+            import atexit, sys, torch._dynamo
+            console.imports_done()
+            atexit.register(print, "exit handler", file=sys.stderr)
+            raise ValueError("a fault")
+    """
+    lines = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr.splitlines()
+    assert lines[-2:] == ["ValueError: a fault", "exit handler"]
+
+
 def test_help_and_mistakes_do_not_import_torch():
     script = """if True:
         import runpy, sys

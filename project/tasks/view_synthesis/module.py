@@ -66,7 +66,6 @@ class ViewSynthesis(Photo3DTask):
     name = "view_synthesis"
     default_optimizer = {"name": "adam", "lr": 1e-4, "weight_decay": 4e-5, "decay_norms": True, "decay_biases": True}
     default_schedule = {"name": "step", "milestones": [0.5, 0.75]}
-    baseline_advice = "Use recipe=view_synthesis/refine, add photos, and check that the maps are larger where nearer."
     batch_keys = ViewSynthesisData.sample_keys
 
     net: Any
@@ -139,6 +138,11 @@ class ViewSynthesis(Photo3DTask):
             return "warp_psnr"
         # Generated scenes have exact maps and plain colours, which leave AdaMPI nothing to learn beyond slicing.
         return "unmoved_psnr" if self.data and self.data.root is None and not self.refine else "untrained_psnr"
+
+    @property
+    def baseline_advice(self) -> str:  # type: ignore[override]
+        cure = "Add more photos" if self.refine else "Use recipe=view_synthesis/refine, add photos"
+        return f"{cure}, and check that the maps are larger where nearer."
 
     @property
     def scores_start(self) -> bool:
